@@ -1,0 +1,16 @@
+from collections.abc import Sequence
+from typing import final
+
+from dlbridge._dtype import DType
+
+@final
+class Layout:
+    def __new__(cls, shape: Sequence[int], strides: Sequence[int], dtype: DType) -> Layout: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def strides(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def nbytes(self) -> int: ...

@@ -1,0 +1,37 @@
+from collections.abc import Callable, Mapping, Sequence
+from inspect import Signature
+from typing import Any, final
+
+from dlbridge.kernels.plan import Planner
+
+class Symbol:
+    """A stand-in for an array. An op that gets one as an operand returns `apply`'s answer."""
+
+    def apply(self, op: Op, operands: tuple[Any, ...], parameters: Mapping[str, Any], out: object) -> Any: ...
+
+@final
+class Op:
+    """A function of arrays that replays one cached plan per signature.
+
+    `signature` gives the parameters, with their kinds and defaults. Those named in `operands` take arrays,
+    Python scalars or None; `out` is the destination; the rest must be hashable and go to the planner.
+    `definition` is the maker's own record (the table entry, the fused function), for other layers to read.
+    """
+
+    __name__: str
+    __signature__: Signature
+    operands: tuple[str, ...]
+    planner: Planner
+    definition: Any
+    def __new__(
+        cls,
+        name: str,
+        signature: Signature,
+        operands: Sequence[str],
+        planner: Planner,
+        definition: object = None,
+        doc: str | None = None,
+    ) -> Op: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def watch(self, unchanged: Callable[[], bool] | None) -> None:
+        """Call `unchanged` before each call, and forget all plans when it answers False."""

@@ -1,0 +1,47 @@
+"""Compiles every .pyx file of the mapped packages; the metadata is in pyproject.toml."""
+
+import os
+import shutil
+import tomllib
+from pathlib import Path
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+FOLDERS = tomllib.loads(Path("pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
+STAGED = Path("build/pxd")
+POSIX_FLAGS = ["-O2", "-g0", "-fvisibility=hidden"]
+
+
+def stage_declarations() -> None:
+    """Lay the .pxd files out by package name, which is how `cimport` looks for them."""
+    for package, folder in FOLDERS.items():
+        target = STAGED.joinpath(*package.split("."))
+        target.mkdir(parents=True, exist_ok=True)
+        (target / "__init__.py").touch()
+        for declaration in Path(folder).glob("*.pxd"):
+            shutil.copy2(declaration, target)
+
+
+stage_declarations()
+extensions = [
+    Extension(
+        f"{package}.{source.stem}",
+        [source.as_posix()],
+        include_dirs=["bridge", "bridge/include", numpy.get_include()],
+        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"), ("CYTHON_CLINE_IN_TRACEBACK", "0")],
+        extra_compile_args=POSIX_FLAGS if os.name == "posix" else [],
+    )
+    for package, folder in FOLDERS.items()
+    for source in sorted(Path(folder).glob("*.pyx"))
+]
+setup(
+    ext_modules=cythonize(
+        extensions,
+        include_path=[str(STAGED)],
+        build_dir="build/cython",
+        compiler_directives={"language_level": 3, "auto_pickle": False, "cdivision": True},
+    ),
+    options={"build_ext": {"parallel": os.cpu_count()}},
+)
