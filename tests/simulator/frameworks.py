@@ -1,0 +1,235 @@
+"""Real torch tensors and CuPy arrays over simulated memory. Only streams and allocators are replaced."""
+
+import ctypes
+import functools
+import threading
+from contextlib import contextmanager
+from ctypes import c_char_p, c_int, c_void_p, py_object
+
+import cupy
+import numpy as np
+import torch
+
+from simulator.streams import Stream
+
+_CUDA = 2  # DLPack's device type
+_TABLE_NAME, _TABLE_WORDS, _IMPORT_ENTRY, _STREAM_ENTRY = b"dlpack_exchange_api", 7, 4, 6
+_USED_NAME = b"used_dltensor_versioned"
+_CurrentWorkStream = ctypes.CFUNCTYPE(c_int, c_int, c_int, ctypes.POINTER(c_void_p))
+_Import = ctypes.PYFUNCTYPE(c_int, c_void_p, c_void_p)
+
+
+def _python_api(name, *types):
+    return ctypes.PYFUNCTYPE(*types)((name, ctypes.pythonapi))
+
+
+_capsule_pointer = _python_api("PyCapsule_GetPointer", c_void_p, py_object, c_char_p)
+_new_capsule = _python_api("PyCapsule_New", py_object, c_void_p, c_char_p, c_void_p)
+_rename_capsule = _python_api("PyCapsule_SetName", c_int, py_object, c_char_p)
+_drop_reference = _python_api("Py_DecRef", None, py_object)
+
+
+class _ManagedTensor(ctypes.Structure):
+    """DLManagedTensorVersioned, as far as the strides."""
+
+    _fields_ = (
+        ("header", ctypes.c_uint64 * 4),
+        ("data", c_void_p),
+        ("device_type", c_int),
+        ("device_id", c_int),
+        ("ndim", c_int),
+        ("dtype", ctypes.c_uint32),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+    )
+
+
+def _export(array):
+    capsule = array.__dlpack__(max_version=(1, 0))
+    return capsule, _ManagedTensor.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
+
+
+@functools.cache
+def _dlpack_dtype(dtype):
+    _capsule, struct = _export(torch.empty(0, dtype=dtype, device="cpu"))
+    return struct.dtype
+
+
+class Owner:
+    """Calls `release`, inside the machine's lock, once the last reference has gone."""
+
+    def __init__(self, machine, release):
+        self._machine = machine
+        self._release = release
+
+    def __del__(self):
+        self._machine.postpone(self._release)
+
+
+class FrameworkStream:
+    """Stands for torch.cuda.Stream and cupy.cuda.Stream. A `device_id` of -1 is any device."""
+
+    def __init__(self, framework, handle, device_id, owner=None):
+        self.framework = framework
+        self.ptr = self.cuda_stream = handle
+        self.device_id = self.device_index = device_id
+        self._owner = owner
+
+    def __cuda_stream__(self):
+        return 0, self.ptr
+
+    def __enter__(self):
+        self.framework.entered.append(self)
+        return self
+
+    def __exit__(self, *exception):
+        self.framework.entered.pop()
+
+
+class Framework:
+    """Each framework has its own pool, and its own current stream for each thread and device."""
+
+    def __init__(self, machine, name):
+        self.name = name
+        self.pool = machine.pools[name]
+        self._machine = machine
+        self._thread = threading.local()
+        self._default_stream = FrameworkStream(self, 0, -1)
+
+    @property
+    def entered(self):
+        return vars(self._thread).setdefault("entered", [])
+
+    def current_device(self):
+        contexts = self._machine.thread.contexts
+        return contexts[-1].device if contexts else 0
+
+    def current_stream(self, device_id=-1):
+        device_id = self.current_device() if device_id == -1 else device_id
+        on_device = (stream for stream in reversed(self.entered) if stream.device_id in (device_id, -1))
+        return next(on_device, self._default_stream)
+
+    def _create_stream(self, device, blocking):
+        return self._machine.add(Stream(self._machine.contexts[device], blocking))
+
+    def _allocate(self, nbytes, device, handle):
+        with self._machine.locked():
+            return self.pool.allocate(nbytes, self._machine.stream(handle, device))
+
+    def _allocate_owned(self, nbytes, device):
+        if not nbytes:
+            return 0, None
+        pointer = self._allocate(nbytes, device, self.current_stream(device).ptr)
+        return pointer, Owner(self._machine, lambda: self.pool.free(pointer))
+
+
+class Torch(Framework):
+    def __init__(self, machine):
+        super().__init__(machine, "torch")
+        real_table = _capsule_pointer(torch.Tensor.__dlpack_c_exchange_api__, _TABLE_NAME)
+        self._table = (c_void_p * _TABLE_WORDS).from_buffer_copy(
+            ctypes.string_at(real_table, ctypes.sizeof(c_void_p) * _TABLE_WORDS)
+        )
+        self._stream_entry = _CurrentWorkStream(self._current_work_stream)
+        self._table[_STREAM_ENTRY] = ctypes.cast(self._stream_entry, c_void_p)
+        self._real_empty_strided = torch.empty_strided
+
+    def install(self):
+        torch.Tensor.__dlpack_c_exchange_api__ = _new_capsule(self._table, _TABLE_NAME, None)
+        torch.empty_strided = self._empty_strided
+        torch.cuda.current_stream = lambda device=None: self.current_stream(self._index(device))
+        torch.cuda.caching_allocator_alloc = self._caching_allocator_alloc
+        torch.cuda.caching_allocator_delete = self._caching_allocator_delete
+
+    def new_stream(self, device, blocking):
+        return FrameworkStream(self, self._create_stream(device, blocking), device)  # torch destroys none
+
+    def empty(self, shape, strides, dtype, device, offset=0):
+        """Strides count elements, and the offset bytes."""
+        last = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+        pointer, owner = self._allocate_owned(
+            0 if 0 in shape else offset + (last + 1) * dtype.itemsize, device
+        )
+        return self.wrap(pointer and pointer + offset, shape, strides, dtype, device, owner)
+
+    def wrap(self, pointer, shape, strides, dtype, device, owner):
+        """With no CUDA build, torch makes a CUDA tensor only from DLPack.
+
+        The struct is NumPy's, rewritten, because a deleter made by ctypes cannot run during an exception.
+        """
+        carrier = np.ndarray([1] * len(shape), np.uint8).view(_Carrier)
+        carrier.owner = owner
+        capsule, struct = _export(carrier)
+        struct.data, struct.device_type, struct.device_id = pointer, _CUDA, device
+        struct.dtype = _dlpack_dtype(dtype)
+        for axis, (extent, stride) in enumerate(zip(shape, strides, strict=True)):
+            struct.shape[axis], struct.strides[axis] = extent, stride
+        _rename_capsule(capsule, _USED_NAME)
+        tensor = py_object()
+        _Import(self._table[_IMPORT_ENTRY])(ctypes.byref(struct), ctypes.byref(tensor))
+        _drop_reference(result := tensor.value)  # the table's, which ctypes knows nothing of
+        return result
+
+    def _index(self, device):
+        index = getattr(device, "index", device)
+        return self.current_device() if index is None else index
+
+    def _current_work_stream(self, device_type, device_id, stream):
+        stream[0] = self.current_stream(device_id).ptr if device_type == _CUDA else None
+        return 0
+
+    def _empty_strided(self, *arguments, **keywords):
+        device = keywords.get("device")
+        if getattr(device, "type", None) != "cuda":
+            return self._real_empty_strided(*arguments, **keywords)
+        return self.empty(*arguments, keywords["dtype"], self._index(device))
+
+    def _caching_allocator_alloc(self, size, device=None, stream=None):
+        device = self._index(device)
+        stream = self.current_stream(device) if stream is None else stream
+        return self._allocate(size, device, getattr(stream, "ptr", stream)) if size else 0
+
+    def _caching_allocator_delete(self, pointer):
+        if pointer:
+            self._machine.postpone(lambda: self.pool.free(pointer))
+
+
+class _Carrier(np.ndarray):
+    """An array that can hold an attribute."""
+
+
+class Cupy(Framework):
+    def __init__(self, machine):
+        super().__init__(machine, "cupy")
+
+    def install(self):
+        cupy.cuda.get_current_stream = self.current_stream
+        cupy.cuda.Stream.from_external = self._from_external
+        cupy.cuda.runtime.getDevice = cupy.cuda.get_device_id = self.current_device
+        cupy.cuda.set_allocator(self._malloc)
+
+    def new_stream(self, device, blocking):
+        handle = self._create_stream(device, blocking)
+        return FrameworkStream(
+            self, handle, device, Owner(self._machine, lambda: self._machine.destroy(handle))
+        )
+
+    def alloc(self, nbytes, device):
+        with self._on_device(device):
+            return cupy.cuda.alloc(nbytes)
+
+    @contextmanager
+    def _on_device(self, device):
+        self._machine.thread.contexts.append(self._machine.contexts[device])
+        try:
+            yield
+        finally:
+            self._machine.thread.contexts.pop()
+
+    def _from_external(self, stream):
+        return FrameworkStream(self, stream.__cuda_stream__()[1], self.current_device(), stream)
+
+    def _malloc(self, nbytes):
+        device = self.current_device()
+        pointer, owner = self._allocate_owned(nbytes, device)
+        return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(pointer, nbytes, owner, device), 0)
