@@ -2,6 +2,7 @@ from libc.stdint cimport uint64_t, uintptr_t
 
 cdef enum:
     MAX_DEVICES = 64
+    CAPTURE_MODE_RELAXED = 2  # lets a thread make calls that would otherwise end another's graph capture
     CUDA_ERROR_NOT_READY = 600
     CUDA_ERROR_STREAM_CAPTURE_IMPLICIT = 906
 
@@ -39,3 +40,4 @@ cpdef int load() except -1
 cpdef int check_status(int status, str call) except -1
 cpdef int enter_device(int device_id) except -1
 cpdef void leave_device(int pushed) noexcept
+cpdef int exchange_capture_mode(int mode) except -1

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from dlbridge import _driver
@@ -12,6 +12,7 @@ from dlbridge import _driver
 _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MAX_SHARED_OPT_IN = 16, 75, 76, 97
 _POINTER_MEMORY_TYPE, _POINTER_IS_MANAGED, _POINTER_DEVICE = 2, 8, 9
 _MEMORY_HOST = 1
+_CAPTURE_MODE_RELAXED = 2
 _FUNCTION_MAX_DYNAMIC_SHARED = 8
 
 
@@ -79,11 +80,11 @@ def properties(device_id: int) -> DeviceProperties:
 @contextmanager
 def on_device(device_id: int) -> Iterator[None]:
     """Make the device's primary context current, and leave the thread as it was found."""
-    pushed = _driver.enter_device(device_id)
-    try:
+    with ExitStack() as undo:
+        undo.callback(_driver.leave_device, _driver.enter_device(device_id))
+        # Set-up calls are no part of a graph, and must not end a capture that is under way.
+        undo.callback(_driver.exchange_capture_mode, _driver.exchange_capture_mode(_CAPTURE_MODE_RELAXED))
         yield
-    finally:
-        _driver.leave_device(pushed)
 
 
 def current_device() -> int:
@@ -105,6 +106,15 @@ def locate(pointer: int) -> str:
         if attribute(_POINTER_MEMORY_TYPE) == _MEMORY_HOST:
             return "cuda_host"
         return f"cuda:{attribute(_POINTER_DEVICE)}"
+
+
+def is_pinned(pointer: int) -> bool:
+    """Whether the driver knows this host address, and so copies from it without staging."""
+    answer = ctypes.c_int()
+    status = library().cuPointerGetAttribute(
+        ctypes.byref(answer), _POINTER_MEMORY_TYPE, ctypes.c_uint64(pointer)
+    )
+    return bool(status == 0 and answer.value)
 
 
 def load_function(image: bytes, name: str, device_id: int) -> int:

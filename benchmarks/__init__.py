@@ -1,0 +1,1 @@
+"""What `dlbridge bench` runs."""

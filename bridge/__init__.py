@@ -1,0 +1,94 @@
+"""Pass tensors between PyTorch, CuPy, NumPy, JAX and TensorFlow with no copy, and run kernels on them."""
+
+import os
+from typing import Any
+
+from dlbridge import registry
+
+__version__ = "0.1.0"
+
+registry.frameworks.update(
+    numpy=registry.Framework("dlbridge.interop._numpy:NumPyAdapter", ("numpy",), "numpy"),
+    torch=registry.Framework("dlbridge.interop._torch:TorchAdapter", ("torch",), "torch", has_streams=True),
+    cupy=registry.Framework("dlbridge.interop._cupy:CuPyAdapter", ("cupy",), "cupy-cuda13x", has_streams=True),
+    jax=registry.Framework("dlbridge.interop.jax:JaxAdapter", ("jax", "jaxlib"), "jax"),
+    tensorflow=registry.Framework("dlbridge.interop.tensorflow:TensorFlowAdapter", ("tensorflow",), "tensorflow"),
+    pyarrow=registry.Framework("dlbridge.interop.pyarrow:ArrowAdapter", ("pyarrow",), "pyarrow"),
+)
+registry.service_paths.update(
+    assign="dlbridge.kernels.operations:assign",
+    conversion="dlbridge.interop._convert",
+    duplicate="dlbridge.kernels._transfer:duplicate",
+    is_operand="dlbridge.interop.protocols:is_operand",
+    ops="dlbridge.kernels.operations:OPS",
+    pickling="dlbridge.pickling",
+    protocols="dlbridge.interop.protocols:ProtocolAdapter",
+    traceable_call="dlbridge.interop.traceable:call",
+    views="dlbridge.views",
+)
+
+from dlbridge import _exchange_api  # noqa: E402, F401 (gives Tensor its C exchange table)
+from dlbridge._accepts import Accepts  # noqa: E402
+from dlbridge._adapter import Adapter  # noqa: E402
+from dlbridge._device import Device  # noqa: E402
+from dlbridge._driver import CudaError  # noqa: E402
+from dlbridge._dtype import DType  # noqa: E402
+from dlbridge._lookup import register  # noqa: E402
+from dlbridge._tensor import Tensor  # noqa: E402
+from dlbridge.interop._convert import (  # noqa: E402
+    convert,
+    from_dlpack,
+    require,
+    to_cupy,
+    to_jax,
+    to_numpy,
+    to_tensorflow,
+    to_torch,
+)
+from dlbridge.tracing import trace  # noqa: E402
+
+# Imported on first use, as are the ops.
+_LAZY_MODULES = {
+    "CompileError": "kernels.compiler",
+    "broadcast_to": "views",
+    "fuse": "kernels.fusion",
+    "kernel": "kernels.user_kernel",
+    "ops": "kernels.operations",
+    "options": "kernels.placement",
+    "permute_dims": "views",
+    "share_memory_pool": "interop.torch_cupy",
+    "shared_stream": "interop.torch_cupy",
+    "split": "views",
+    "wrap": "interop.wrapping",
+}
+
+__all__ = [
+    "Accepts", "Adapter", "CudaError", "DType", "Device", "Tensor", "convert", "from_dlpack", "get_include",
+    "register", "require", "to_cupy", "to_jax", "to_numpy", "to_tensorflow", "to_torch", "trace",
+]  # fmt: skip
+
+
+def get_include() -> str:
+    """The folder of dlbridge.h and dlbridge_api.pxd."""
+    return os.path.join(os.path.dirname(__file__), "include")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_MODULES:
+        globals()[name] = registry.load(f"dlbridge.{_LAZY_MODULES[name]}:{name}")
+    elif not name.startswith("_") and not _is_submodule(name) and name in registry.services["ops"]:
+        globals()[name] = registry.services["ops"][name]
+    else:
+        raise AttributeError(f"module 'dlbridge' has no attribute {name!r}")
+    return globals()[name]
+
+
+def _is_submodule(name: str) -> bool:
+    """`from dlbridge import driver` asks __getattr__ first, perhaps while the ops are being imported."""
+    import importlib.util
+
+    return name.isidentifier() and importlib.util.find_spec(f"dlbridge.{name}") is not None
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_LAZY_MODULES, *registry.services["ops"]})

@@ -1,0 +1,27 @@
+from dlbridge._accepts cimport Accepts
+from dlbridge._layout cimport Layout
+from dlbridge._streams cimport Stream
+from dlbridge._tensor cimport Source, Tensor
+from dlbridge.dlpack cimport DLDevice, DLPackExchangeAPI
+
+
+cdef class Adapter(Source):
+    cdef public Accepts accepts
+    cdef public bint has_streams
+    cdef public bint immutable
+    cdef dict dialects
+
+    cpdef Tensor read(self, object array, object consumer)
+    cpdef object build(self, Tensor tensor)
+    cpdef object materialize(self, object array)
+    cpdef object allocate(self, Layout layout, object device)
+    cpdef Tensor adopt(self, object capsule, object stream=*)
+    cpdef object capsule(self, Tensor tensor)
+    cdef Tensor settle(self, Tensor tensor, Stream stream)
+
+
+cdef class ExchangeAdapter(Adapter):
+    cdef const DLPackExchangeAPI* api
+
+
+cdef const DLPackExchangeAPI* find_exchange_api(object cls) except? NULL

@@ -1,0 +1,171 @@
+"""The adapter interface, whose defaults speak the DLPack protocols."""
+
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
+from libc.stdint cimport uintptr_t
+from dlbridge cimport _streams
+from dlbridge._capsule cimport adopt_capsule, adopt_versioned, export_capsule
+from dlbridge._device cimport as_device, device_from_dlpack, on_cuda
+from dlbridge._driver cimport Handle
+from dlbridge._layout cimport Layout
+from dlbridge._release cimport lend
+from dlbridge._streams cimport Stream, as_stream, handle_of, new_stream
+from dlbridge._tensor cimport Source, Tensor, export_flags, tensor_from_layout, tensor_from_managed
+from dlbridge.dlpack cimport (
+    DLPACK_FLAG_BITMASK_IS_COPIED, DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION, DLDevice,
+    DLManagedTensorVersioned, DLPackExchangeAPI, DLPackExchangeAPIHeader, kDLCUDA,
+)
+
+# The keywords that a producer's __dlpack__ understands.
+cdef enum:
+    ALL_KEYWORDS, VERSION_AND_STREAM, STREAM_ONLY, NO_KEYWORDS
+
+cdef tuple MAX_VERSION = (<int>DLPACK_MAJOR_VERSION, <int>DLPACK_MINOR_VERSION)
+
+
+cdef class Adapter(Source):
+    """Teaches dlbridge one framework. Subclass it, and pass an instance to `dlbridge.register`.
+
+    name: what `convert(x, name)` calls the framework.
+    accepts: what `build` may be given. With None the framework is a producer only.
+    has_streams: whether `current_stream` is the stream that orders the framework's work and memory pool.
+    immutable: whether the framework's arrays must never be written.
+    """
+
+    def __cinit__(self):
+        self.dialects = {}
+
+    def __init__(self, str name not None, Accepts accepts=None, *, has_streams=False, immutable=False):
+        self.name = name
+        self.accepts = accepts
+        self.has_streams = has_streams
+        self.immutable = immutable
+
+    def owns(self, cls):
+        """Whether `cls` is one of the framework's array types. Asked once per type."""
+        return False
+
+    cpdef Tensor read(self, object array, object consumer):
+        """Describe an array, with no copy. An override passes `consumer` on to this method as it is."""
+        cdef Stream stream = _streams.LEGACY
+        cdef DLDevice device
+        if self.has_streams:
+            consumer = self
+        if consumer is not None and hasattr(array, "__dlpack_device__"):
+            device = as_device(tuple(array.__dlpack_device__())).dl
+            if on_cuda(device):
+                stream = consumer if type(consumer) is Stream else (<Source?>consumer).stream_on(device.device_id)
+        handle = None if stream is _streams.LEGACY else -1 if stream is _streams.UNORDERED else handle_of(stream)
+        capsule, dialect = negotiate(array, handle, self.dialects)
+        managed = adopt_capsule(capsule)
+        if managed.flags & DLPACK_FLAG_BITMASK_IS_COPIED:
+            raise BufferError(f"{type(array).__name__} exports only copies; pass copy=None to accept one")
+        cdef Tensor tensor = tensor_from_managed(self, managed)
+        tensor.origin = array
+        return self.settle(tensor, _streams.LEGACY if dialect == NO_KEYWORDS else stream)
+
+    cpdef object build(self, Tensor tensor):
+        """Return the framework's array over a tensor that `accepts` allows, its stream already ordered."""
+        raise NotImplementedError(f"the {self.name} adapter states what it accepts, but has no build()")
+
+    cpdef object materialize(self, object array):
+        """Return a plain copy of an array that `read` refused, or None if a copy would not help."""
+        try:
+            return array.__dlpack__(stream=None, max_version=MAX_VERSION, copy=None)
+        except Exception:
+            return None  # the first refusal is the one to report
+
+    cpdef object allocate(self, Layout layout, object device):
+        """Return a new array with this shape, element strides and dtype, or None to use dlbridge's memory."""
+        return None
+
+    def record(self, op, operands, parameters):
+        """Run an op whose operands need gradients."""
+        raise NotImplementedError
+
+    cpdef Tensor adopt(self, object capsule, object stream=None):
+        """For `read`: consume a capsule whose memory is ready on `stream` (None for the default one)."""
+        cdef Tensor tensor = tensor_from_managed(self, adopt_capsule(capsule))
+        return self.settle(tensor, _streams.LEGACY if stream is None else as_stream(stream))
+
+    def from_pointer(self, owner, uintptr_t pointer, Layout layout not None, device, *, readonly, stream):
+        """For `read`: describe memory that `owner` keeps alive and that is ready on `stream`."""
+        cdef Tensor tensor = tensor_from_layout(self, owner, <void*>pointer, layout, as_device(device).dl)
+        tensor.readonly = readonly
+        return self.settle(tensor, _streams.LEGACY if stream is None else as_stream(stream))
+
+    cpdef object capsule(self, Tensor tensor):
+        """For `build`: a capsule of the version that the framework takes, with no further checks or waits."""
+        return export_capsule(&tensor.dl, export_flags(tensor), tensor, self.accepts.versioned)
+
+    cdef Tensor settle(self, Tensor tensor, Stream stream):
+        """Finish a Tensor that was just imported and is ready on `stream`."""
+        tensor.readonly = tensor.readonly or self.immutable
+        if on_cuda(tensor.dl.device) and not self.has_streams and stream is not _streams.UNORDERED:
+            tensor.fixed_stream = stream
+            tensor.owner = lend(tensor.owner, None, stream, tensor.dl.device.device_id)
+        return tensor
+
+    cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream):
+        array = self.allocate(layout, device_from_dlpack(device))
+        if array is None:
+            return Source.empty(self, layout, device, stream)
+        cdef Tensor tensor = self.read(array, None)
+        if (tensor.shape, tensor.strides, tensor.dtype) != (layout.shape, layout.strides, layout.dtype):
+            raise ValueError(f"the {self.name} adapter was asked for {layout} and allocated {tensor}")
+        tensor.origin = array
+        return tensor
+
+
+cdef object request(object array, object stream, int dialect):
+    if dialect == ALL_KEYWORDS:
+        return array.__dlpack__(stream=stream, max_version=MAX_VERSION, copy=False)
+    if dialect == VERSION_AND_STREAM:
+        return array.__dlpack__(stream=stream, max_version=MAX_VERSION)
+    return array.__dlpack__(stream=stream) if dialect == STREAM_ONLY else array.__dlpack__()
+
+
+cdef tuple negotiate(object array, object stream, dict dialects):
+    """Ask for a capsule with as many keywords as the producer's type understands."""
+    cdef int dialect
+    cdef bint unknown_keyword = True
+    for dialect in range(dialects.get(type(array), ALL_KEYWORDS), NO_KEYWORDS + 1):
+        try:
+            capsule = request(array, stream, dialect)
+        except (TypeError, RuntimeError) as error:
+            # A RuntimeError may be about this array alone, so it teaches nothing about the type.
+            unknown_keyword = unknown_keyword and isinstance(error, TypeError)
+            if dialect == NO_KEYWORDS:
+                raise BufferError(f"this {type(array).__name__} cannot be shared: {error}") from error
+        else:
+            if unknown_keyword and dialect != ALL_KEYWORDS:
+                dialects[type(array)] = dialect
+            return capsule, dialect
+
+
+cdef const DLPackExchangeAPI* find_exchange_api(object cls) except? NULL:
+    """The type's C exchange table of our major version, or NULL."""
+    capsule = getattr(cls, "__dlpack_c_exchange_api__", None)
+    if not PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
+        return NULL
+    cdef DLPackExchangeAPIHeader* header = <DLPackExchangeAPIHeader*>PyCapsule_GetPointer(
+        capsule, "dlpack_exchange_api"
+    )
+    while header != NULL and header.version.major != DLPACK_MAJOR_VERSION:
+        header = header.prev_api
+    return <DLPackExchangeAPI*>header
+
+
+cdef class ExchangeAdapter(Adapter):
+    """A producer whose type has the C exchange API."""
+
+    cpdef Tensor read(self, object array, object consumer):
+        cdef DLManagedTensorVersioned* managed = NULL
+        self.api.managed_tensor_from_py_object_no_sync(<void*>array, &managed)
+        cdef Tensor tensor = tensor_from_managed(self, adopt_versioned(managed))
+        tensor.origin = array
+        return tensor
+
+    cdef Stream stream_on(self, int device_id):
+        cdef void* handle = NULL
+        self.api.current_work_stream(kDLCUDA, device_id, &handle)
+        return new_stream(<Handle>handle, None)

@@ -1,0 +1,73 @@
+cimport cython
+from libc.stdint cimport int64_t, uint64_t
+from dlbridge._capsule cimport Managed
+from dlbridge._dtype cimport DType
+from dlbridge._layout cimport Extent, Layout
+from dlbridge._streams cimport Stream
+from dlbridge.dlpack cimport DLDevice, DLTensor
+
+cdef enum:
+    INLINE_NDIM = 5
+
+cdef class Tensor
+
+
+cdef class Source:
+    cdef public str name
+
+    cpdef object current_stream(self, int device_id)
+    cpdef int mark_written(self, Tensor tensor) except -1
+    cdef Stream stream_on(self, int device_id)
+    cdef int retain(self, Tensor tensor) except -1
+    cdef int verify(self, Tensor tensor) except -1
+    cdef int pin(self, Tensor tensor) except -1
+    cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream)
+
+
+@cython.final
+cdef class Tensor:
+    cdef DLTensor dl  # always with strides; on the host and CUDA with byte_offset folded into data
+    cdef Extent extent
+    cdef int64_t inline_axes[2 * INLINE_NDIM]
+    cdef readonly DType dtype
+    cdef readonly bint readonly
+    cdef bint needs_gradient  # only on a Tensor that an op has just read; never handed to a user
+    cdef Source source
+    cdef object owner  # keeps the memory alive
+    cdef object origin  # the source's own array, if there is one
+    cdef object storage  # what the source needs for verify() and pin()
+    cdef Stream fixed_stream  # None to follow the source's current stream
+    cdef dict borrowers  # by stream handle: the release of an export that is never given back
+    cdef object __weakref__
+
+
+cdef Source STANDALONE
+
+cdef Tensor new_tensor(Source source, object owner, int ndim)
+cdef int seal(Tensor tensor) except -1
+cdef int seal_byte_strides(Tensor tensor) except -1
+cdef Tensor tensor_from_dlpack(Source source, object owner, const DLTensor* dl, uint64_t flags)
+cdef Tensor tensor_from_managed(Source source, Managed managed)
+cdef Tensor tensor_from_layout(Source source, object owner, void* data, Layout layout, DLDevice device)
+cdef Tensor derive(Tensor parent, int ndim)
+cdef Tensor alias(Tensor tensor)
+cdef Tensor hand_over(Tensor tensor, Stream consumer)
+cdef int publish(Tensor tensor, str consumer) except -1
+cdef uint64_t export_flags(Tensor tensor) noexcept
+cdef int64_t byte_count(Tensor tensor) noexcept
+cdef str summary(Tensor tensor)
+
+
+cdef inline Stream stream_of(Tensor tensor):
+    """The stream on which a CUDA tensor's memory is ready now."""
+    if tensor.fixed_stream is not None:
+        return tensor.fixed_stream
+    return tensor.source.stream_on(tensor.dl.device.device_id)
+
+
+cdef inline char* first_byte(Tensor tensor) noexcept:
+    return <char*>tensor.dl.data + tensor.extent.lowest * tensor.dtype.itemsize
+
+
+cdef inline char* end_byte(Tensor tensor) noexcept:
+    return <char*>tensor.dl.data + (tensor.extent.highest + 1) * tensor.dtype.itemsize

@@ -1,0 +1,567 @@
+"""The Tensor handle, and what it needs from the framework that its memory came from."""
+
+cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.object cimport Py_EQ, Py_GE, Py_GT, Py_LE, Py_LT, Py_NE
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
+from libc.string cimport memcpy
+from dlbridge cimport _release, _streams
+from dlbridge._buffer cimport fill_buffer, release_buffer
+from dlbridge._capsule cimport Managed, export_capsule
+from dlbridge._device cimport as_device, device_from_dlpack, on_cuda, on_host, same_place
+from dlbridge._dtype cimport dtype_from_dlpack
+from dlbridge._layout cimport Layout, check_ndim, fill_row_major, measure, scaled_tuple
+from dlbridge._release cimport allocate_on_stream, lend, retry_postponed
+from dlbridge._streams cimport Stream, as_stream, block_host, capture_of, handle_of, order, same_stream
+from dlbridge.dlpack cimport (
+    DLPACK_FLAG_BITMASK_IS_COPIED, DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED, DLPACK_FLAG_BITMASK_READ_ONLY,
+    DLDevice, DLTensor, kDLCPU, kDLCUDA, kDLCUDAManaged,
+)
+
+import numpy
+
+from dlbridge import registry, tracing
+
+cdef enum:
+    ALIGNMENT = 256
+
+cdef object services = registry.services
+cdef list listeners = tracing.listeners
+cdef dict COMPARISONS = {
+    Py_LT: "less", Py_LE: "less_equal", Py_EQ: "equal", Py_NE: "not_equal", Py_GT: "greater",
+    Py_GE: "greater_equal",
+}
+
+
+cdef class Source:
+    """A framework as its Tensors see it. The defaults suit memory that has no framework."""
+
+    cpdef object current_stream(self, int device_id):
+        """The stream that the framework queues work on, in any spelling; None if it has no such thing."""
+        return None
+
+    cpdef int mark_written(self, Tensor tensor) except -1:
+        """Hear that dlbridge is about to write to one of the framework's arrays."""
+        return 0
+
+    cdef Stream stream_on(self, int device_id):
+        cdef Stream stream = as_stream(self.current_stream(device_id))
+        return _streams.LEGACY if stream is None else stream
+
+    cdef int retain(self, Tensor tensor) except -1:
+        """Make a Tensor that was just read or allocated safe to keep beyond this call."""
+        return 0
+
+    cdef int verify(self, Tensor tensor) except -1:
+        """Refuse a kept Tensor whose memory has gone."""
+        return 0
+
+    cdef int pin(self, Tensor tensor) except -1:
+        """Stop a retained Tensor's memory from moving, as its address is about to leave our hands."""
+        return 0
+
+    cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream):
+        """Allocate. CUDA memory is ready on `stream` here, and on its own current stream for a framework."""
+        cdef void* data = NULL
+        cdef Tensor tensor
+        if on_cuda(device):
+            owner = allocate_on_stream(layout.nbytes, stream, device.device_id, &data) if layout.nbytes else None
+            tensor = tensor_from_layout(STANDALONE, owner, data, layout, DLDevice(kDLCUDA, device.device_id))
+            tensor.fixed_stream = stream
+            return tensor
+        cdef unsigned char[::1] block = numpy.empty(layout.nbytes + ALIGNMENT, numpy.uint8)
+        data = &block[0] + (-<uintptr_t>&block[0]) % ALIGNMENT
+        return tensor_from_layout(STANDALONE, block.base, data, layout, DLDevice(kDLCPU, 0))
+
+
+STANDALONE = Source()
+STANDALONE.name = "Tensor"
+
+
+@cython.final
+@cython.no_gc_clear
+@cython.trashcan(True)  # round trips chain their owners, and freeing a long chain must not recurse
+@cython.freelist(16)
+cdef class Tensor:
+    """A handle on another array's memory. Make one with `dlbridge.from_dlpack`."""
+
+    # Above every framework's, so that `array + tensor` is ours.
+    __array_priority__ = 2000
+
+    def __init__(self, *args, **kwargs):
+        raise TypeError("make a Tensor with dlbridge.from_dlpack(array)")
+
+    def __dealloc__(self):
+        if self.dl.shape != self.inline_axes:
+            PyMem_Free(self.dl.shape)
+
+    @property
+    def shape(self):
+        return scaled_tuple(self.dl.ndim, self.dl.shape, 1)
+
+    @property
+    def strides(self):
+        """In elements."""
+        return scaled_tuple(self.dl.ndim, self.dl.strides, 1)
+
+    @property
+    def ndim(self):
+        return self.dl.ndim
+
+    @property
+    def size(self):
+        return self.extent.size
+
+    @property
+    def nbytes(self):
+        return byte_count(self)
+
+    @property
+    def device(self):
+        return device_from_dlpack(self.dl.device)
+
+    @property
+    def data_ptr(self):
+        """The address of the first element; 0 when there is none."""
+        self.source.verify(self)
+        return <uintptr_t>self.dl.data
+
+    @property
+    def is_compact_row_major(self):
+        """Axes of length 1 may have any stride, and an empty tensor is always compact."""
+        return self.extent.row_major
+
+    @property
+    def stream(self):
+        """The CUDA stream handle to launch work on now (1 is the default stream); None off CUDA."""
+        return handle_of(stream_of(self)) if on_cuda(self.dl.device) else None
+
+    def __repr__(self):
+        notes = "" if self.extent.row_major else f", strides={self.strides}"
+        if self.readonly:
+            notes += ", readonly=True"
+        return (
+            f"Tensor(shape={self.shape}, dtype={self.dtype}, device='{self.device}'{notes}, "
+            f"data_ptr={<uintptr_t>self.dl.data:#x}, source={self.source.name!r})"
+        )
+
+    def __dlpack_device__(self):
+        return <int>self.dl.device.device_type, self.dl.device.device_id
+
+    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        return export(self, stream, max_version is not None and max_version[0] >= 1, dl_device, copy)
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        publish(self, "a buffer")
+        fill_buffer(view, flags, &self.dl, self.dtype, &self.extent, self.readonly)
+        view.obj = self
+
+    def __releasebuffer__(self, Py_buffer* view):
+        release_buffer(view)
+
+    def __array__(self, dtype=None, copy=None):
+        array = services["conversion"].to_numpy(self)
+        return numpy.asarray(array, dtype=dtype, copy=copy)
+
+    @property
+    def __cuda_array_interface__(self):
+        dtype = self.dtype.to_numpy()
+        if not on_cuda(self.dl.device) or dtype.type.__module__ != "numpy" or dtype.kind == "V":
+            raise AttributeError(f"__cuda_array_interface__ cannot describe {summary(self)}; use __dlpack__")
+        publish(self, "__cuda_array_interface__")
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "strides": (
+                None if self.extent.row_major else scaled_tuple(self.dl.ndim, self.dl.strides, dtype.itemsize)
+            ),
+            "typestr": dtype.str,
+            "data": (<uintptr_t>self.dl.data, self.readonly),
+            "stream": self.stream,
+        }
+
+    def __reduce_ex__(self, protocol):
+        return services["pickling"].reduce(self, protocol)
+
+    @property
+    def T(self):
+        """A view with the axes reversed."""
+        return services["views"].permute_dims(self, range(self.dl.ndim - 1, -1, -1))
+
+    def reshape(self, *shape):
+        """A view with another shape, in row-major order. One extent may be -1."""
+        return services["views"].reshape(self, shape)
+
+    def view(self, dtype):
+        """The same bytes as another dtype. If the item size changes, so does the last extent."""
+        return services["views"].reinterpret(self, dtype)
+
+    def __getitem__(self, index):
+        return services["views"].select(self, index)
+
+    def __setitem__(self, index, value):
+        services["assign"](value, out=self[index])
+
+    def __len__(self):
+        if self.dl.ndim == 0:
+            raise TypeError("a 0-d Tensor has no length")
+        return self.dl.shape[0]
+
+    def __iter__(self):
+        return map(self.__getitem__, range(len(self)))
+
+    def item(self):
+        """The only element, as a Python number. On CUDA the host waits for it."""
+        if self.extent.size != 1:
+            raise ValueError(f"a Tensor of shape {self.shape} is not one value; reduce it, with any() or all()")
+        return services["conversion"].to_numpy(self, copy=None, device="cpu").item()
+
+    def __bool__(self):
+        return bool(self.item())
+
+    def __int__(self):
+        return int(self.item())
+
+    def __float__(self):
+        return float(self.item())
+
+    def __complex__(self):
+        return complex(self.item())
+
+    def __richcmp__(self, other, int comparison):
+        return operate(COMPARISONS[comparison], self, other)
+
+    def __neg__(self):
+        return services["ops"]["negative"](self)
+
+    def __pos__(self):
+        return services["ops"]["positive"](self)
+
+    def __abs__(self):
+        return services["ops"]["abs"](self)
+
+    def __invert__(self):
+        return services["ops"]["bitwise_invert"](self)
+
+    def __add__(self, other):
+        return operate("add", self, other)
+
+    def __radd__(self, other):
+        return operate("add", other, self)
+
+    def __iadd__(self, other):
+        return services["ops"]["add"](self, other, out=self)
+
+    def __sub__(self, other):
+        return operate("subtract", self, other)
+
+    def __rsub__(self, other):
+        return operate("subtract", other, self)
+
+    def __isub__(self, other):
+        return services["ops"]["subtract"](self, other, out=self)
+
+    def __mul__(self, other):
+        return operate("multiply", self, other)
+
+    def __rmul__(self, other):
+        return operate("multiply", other, self)
+
+    def __imul__(self, other):
+        return services["ops"]["multiply"](self, other, out=self)
+
+    def __truediv__(self, other):
+        return operate("divide", self, other)
+
+    def __rtruediv__(self, other):
+        return operate("divide", other, self)
+
+    def __itruediv__(self, other):
+        return services["ops"]["divide"](self, other, out=self)
+
+    def __floordiv__(self, other):
+        return operate("floor_divide", self, other)
+
+    def __rfloordiv__(self, other):
+        return operate("floor_divide", other, self)
+
+    def __ifloordiv__(self, other):
+        return services["ops"]["floor_divide"](self, other, out=self)
+
+    def __mod__(self, other):
+        return operate("remainder", self, other)
+
+    def __rmod__(self, other):
+        return operate("remainder", other, self)
+
+    def __imod__(self, other):
+        return services["ops"]["remainder"](self, other, out=self)
+
+    def __pow__(self, other):
+        return operate("pow", self, other)
+
+    def __rpow__(self, other):
+        return operate("pow", other, self)
+
+    def __ipow__(self, other):
+        return services["ops"]["pow"](self, other, out=self)
+
+    def __matmul__(self, other):
+        return operate("matmul", self, other)
+
+    def __rmatmul__(self, other):
+        return operate("matmul", other, self)
+
+    def __imatmul__(self, other):
+        return services["ops"]["matmul"](self, other, out=self)
+
+    def __lshift__(self, other):
+        return operate("bitwise_left_shift", self, other)
+
+    def __rlshift__(self, other):
+        return operate("bitwise_left_shift", other, self)
+
+    def __ilshift__(self, other):
+        return services["ops"]["bitwise_left_shift"](self, other, out=self)
+
+    def __rshift__(self, other):
+        return operate("bitwise_right_shift", self, other)
+
+    def __rrshift__(self, other):
+        return operate("bitwise_right_shift", other, self)
+
+    def __irshift__(self, other):
+        return services["ops"]["bitwise_right_shift"](self, other, out=self)
+
+    def __and__(self, other):
+        return operate("bitwise_and", self, other)
+
+    def __rand__(self, other):
+        return operate("bitwise_and", other, self)
+
+    def __iand__(self, other):
+        return services["ops"]["bitwise_and"](self, other, out=self)
+
+    def __or__(self, other):
+        return operate("bitwise_or", self, other)
+
+    def __ror__(self, other):
+        return operate("bitwise_or", other, self)
+
+    def __ior__(self, other):
+        return services["ops"]["bitwise_or"](self, other, out=self)
+
+    def __xor__(self, other):
+        return operate("bitwise_xor", self, other)
+
+    def __rxor__(self, other):
+        return operate("bitwise_xor", other, self)
+
+    def __ixor__(self, other):
+        return services["ops"]["bitwise_xor"](self, other, out=self)
+
+
+cdef object operate(str name, object left, object right):
+    if not services["is_operand"](right if type(left) is Tensor else left):
+        return NotImplemented
+    return services["ops"][name](left, right)
+
+
+cdef Tensor new_tensor(Source source, object owner, int ndim):
+    """The caller fills in dtype, data, device, shape and strides, and then calls seal()."""
+    cdef Tensor tensor = Tensor.__new__(Tensor)
+    if 0 <= ndim <= INLINE_NDIM:
+        tensor.dl.shape = tensor.inline_axes
+    else:
+        check_ndim(ndim)
+        tensor.dl.shape = <int64_t*>PyMem_Malloc(2 * ndim * sizeof(int64_t))
+        if tensor.dl.shape == NULL:
+            raise MemoryError()
+    tensor.dl.strides = tensor.dl.shape + ndim
+    tensor.dl.ndim = ndim
+    tensor.source = source
+    tensor.owner = owner
+    return tensor
+
+
+cdef int seal(Tensor tensor) except -1:
+    tensor.dl.dtype = tensor.dtype.dl
+    measure(tensor.dl.ndim, tensor.dl.shape, tensor.dl.strides, tensor.dtype.itemsize, &tensor.extent)
+    if tensor.extent.size == 0:
+        tensor.dl.data = NULL
+    return 0
+
+
+cdef int seal_byte_strides(Tensor tensor) except -1:
+    """seal(), for strides that were filled in as bytes."""
+    cdef int64_t itemsize = tensor.dtype.itemsize
+    cdef int axis
+    for axis in range(tensor.dl.ndim):
+        if tensor.dl.strides[axis] % itemsize and tensor.dl.shape[axis] > 1 and 0 not in tensor.shape:
+            raise BufferError(
+                f"a stride of {tensor.dl.strides[axis]} bytes is no multiple of {tensor.dtype}'s {itemsize}; "
+                "pass copy=None for a compact copy"
+            )
+        tensor.dl.strides[axis] //= itemsize
+    return seal(tensor)
+
+
+cdef void set_axes(Tensor tensor, const int64_t* shape, const int64_t* strides) noexcept:
+    cdef int axis
+    for axis in range(tensor.dl.ndim):
+        tensor.dl.shape[axis] = shape[axis]
+        tensor.dl.strides[axis] = strides[axis]
+
+
+cdef void unwrap_strides(Tensor tensor) noexcept:
+    """Undo an unsigned division of negative byte strides, which some CUDA producers export."""
+    cdef int64_t byte_stride
+    cdef int axis
+    for axis in range(tensor.dl.ndim):
+        byte_stride = <int64_t>(<uint64_t>tensor.dl.strides[axis] * <uint64_t>tensor.dtype.itemsize)
+        if tensor.dl.strides[axis] > 0 and -(<int64_t>1 << 47) < byte_stride < 0:
+            tensor.dl.strides[axis] = byte_stride // tensor.dtype.itemsize
+
+
+cdef Tensor tensor_from_dlpack(Source source, object owner, const DLTensor* dl, uint64_t flags):
+    """Copy and validate a producer's metadata."""
+    cdef Tensor tensor = new_tensor(source, owner, dl.ndim)
+    tensor.dtype = dtype_from_dlpack(dl.dtype, flags & DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED)
+    tensor.readonly = flags & DLPACK_FLAG_BITMASK_READ_ONLY != 0
+    tensor.dl.device = dl.device
+    if dl.ndim > 0 and dl.shape == NULL:
+        raise BufferError(f"the producer gave {dl.ndim} dimensions and no shape")
+    set_axes(tensor, dl.shape, dl.shape if dl.strides == NULL else dl.strides)
+    if dl.strides == NULL:
+        fill_row_major(dl.ndim, tensor.dl.shape, tensor.dl.strides)
+    if on_cuda(dl.device):
+        unwrap_strides(tensor)
+    if on_cuda(dl.device) or on_host(dl.device):
+        tensor.dl.data = <void*>(<uintptr_t>dl.data + dl.byte_offset)
+    else:  # elsewhere `data` may be an opaque handle
+        tensor.dl.data, tensor.dl.byte_offset = dl.data, dl.byte_offset
+    seal(tensor)
+    if dl.data == NULL and tensor.extent.size:
+        raise BufferError(
+            f"this {source.name} array has shape {tensor.shape} but no memory: it is a placeholder, a wrapper "
+            "around other arrays, or its storage was freed; pass a plain array that holds the data"
+        )
+    return tensor
+
+
+cdef Tensor tensor_from_managed(Source source, Managed managed):
+    return tensor_from_dlpack(source, managed, managed.dl, managed.flags)
+
+
+cdef Tensor tensor_from_layout(Source source, object owner, void* data, Layout layout, DLDevice device):
+    cdef Tensor tensor = new_tensor(source, owner, layout.ndim)
+    tensor.dtype = layout.dtype
+    tensor.dl.data = data
+    tensor.dl.device = device
+    set_axes(tensor, layout.axes, layout.axes + layout.ndim)
+    seal(tensor)
+    return tensor
+
+
+cdef Tensor derive(Tensor parent, int ndim):
+    """Start a view: everything but the shape and the strides is the parent's."""
+    cdef Tensor tensor = new_tensor(parent.source, parent.owner, ndim)
+    tensor.dl.data = parent.dl.data
+    tensor.dl.byte_offset = parent.dl.byte_offset
+    tensor.dl.device = parent.dl.device
+    tensor.dtype = parent.dtype
+    tensor.readonly = parent.readonly
+    tensor.origin = parent.origin
+    tensor.storage = parent.storage
+    tensor.fixed_stream = parent.fixed_stream
+    return tensor
+
+
+cdef Tensor alias(Tensor tensor):
+    cdef Tensor twin = derive(tensor, tensor.dl.ndim)
+    memcpy(twin.dl.shape, tensor.dl.shape, 2 * tensor.dl.ndim * sizeof(int64_t))
+    twin.dl.dtype = tensor.dl.dtype
+    twin.extent = tensor.extent
+    return twin
+
+
+cdef Tensor hand_over(Tensor tensor, Stream consumer):
+    """Make a CUDA tensor ready on the consumer's stream, and its release wait for that stream."""
+    if _release.postponed:
+        retry_postponed(False)
+    if consumer is _streams.UNORDERED:
+        return tensor
+    cdef Stream producer = stream_of(tensor)
+    if same_stream(producer, consumer):
+        return tensor
+    cdef int device_id = tensor.dl.device.device_id
+    # Work from outside a capture is the caller's to finish before a replay, so that direction needs no wait.
+    if not order(producer, device_id, consumer, device_id, "hand-over"):
+        if capture_of(producer, device_id) > 0 or capture_of(consumer, device_id) <= 0:
+            raise BufferError(
+                f"cannot hand memory from {producer} to {consumer} across the boundary of a graph capture; "
+                "put both frameworks on the capturing stream with dlbridge.shared_stream()"
+            )
+    cdef Tensor lent = alias(tensor)
+    lent.owner = lend(tensor.owner, producer, consumer, device_id)
+    lent.fixed_stream = consumer
+    return lent
+
+
+cdef int publish(Tensor tensor, str consumer) except -1:
+    """Prepare for the address to go where we cannot follow it."""
+    tensor.source.verify(tensor)
+    tensor.source.pin(tensor)
+    if listeners:
+        tracing.emit("share", f"{summary(tensor)} from {tensor.source.name} to {consumer}", byte_count(tensor))
+    return 0
+
+
+cdef object export(Tensor tensor, object stream, bint versioned, object dl_device, object copy):
+    cdef DLDevice device = tensor.dl.device if dl_device is None else as_device(tuple(dl_device)).dl
+    cdef bint managed_to_host = device.device_type == kDLCPU and tensor.dl.device.device_type == kDLCUDAManaged
+    cdef bint moves = not (managed_to_host or same_place(tensor.dl.device, device))
+    cdef Stream consumer = None
+    cdef uint64_t flags = 0
+    if on_cuda(device):
+        consumer = _streams.LEGACY if stream is None else as_stream(stream)
+    elif on_host(device):
+        if stream is not None and stream != -1:
+            raise ValueError(f"host memory has no streams; pass stream=None, not {stream!r}")
+    elif not moves and tensor.origin is not None:
+        tensor.origin.__dlpack__(stream=stream)  # only the producer can order another kind of device
+    if moves and copy is not None and not copy:
+        raise BufferError(f"{summary(tensor)} cannot reach {device_from_dlpack(device)} under copy=False")
+    if copy or moves:
+        tensor = services["duplicate"](tensor, "__dlpack__ asked", device_from_dlpack(device), stream=consumer)
+        device = tensor.dl.device
+        flags = DLPACK_FLAG_BITMASK_IS_COPIED
+    if not versioned and export_flags(tensor):
+        raise BufferError(
+            f"a legacy DLPack capsule cannot say that {summary(tensor)} is "
+            f"{'read-only' if tensor.readonly else 'padded'}; pass max_version=(1, 0), or use dlbridge.convert"
+        )
+    publish(tensor, "a DLPack capsule")
+    if consumer is not None:
+        tensor = hand_over(tensor, consumer)
+    elif on_cuda(tensor.dl.device):
+        block_host(stream_of(tensor), tensor.dl.device.device_id, "the consumer has no streams")
+    cdef DLTensor relabelled = tensor.dl
+    relabelled.device = device
+    return export_capsule(&relabelled, flags | export_flags(tensor), tensor, versioned)
+
+
+cdef uint64_t export_flags(Tensor tensor) noexcept:
+    return (
+        (DLPACK_FLAG_BITMASK_READ_ONLY if tensor.readonly else 0)
+        | (DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED if tensor.dtype.padded else 0)
+    )
+
+
+cdef int64_t byte_count(Tensor tensor) noexcept:
+    cdef int64_t size = tensor.extent.size, bits = tensor.dtype.item_bits
+    return size // 8 * bits + (size % 8 * bits + 7) // 8
+
+
+cdef str summary(Tensor tensor):
+    return f"{tensor.dtype}{list(tensor.shape)} on {tensor.device}"

@@ -1,0 +1,10 @@
+cdef extern from *:
+    """
+    static int set_type_attribute(PyObject *type, const char *name, PyObject *value) {
+      int status = PyDict_SetItemString(((PyTypeObject *)type)->tp_dict, name, value);
+      PyType_Modified((PyTypeObject *)type);
+      return status;
+    }
+    """
+    # Extension types refuse setattr. This leaves the type's C slots as they are.
+    int set_type_attribute(object type, const char* name, object value) except -1

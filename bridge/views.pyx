@@ -1,0 +1,248 @@
+"""Views: other shapes and strides over the same memory, for any framework's array."""
+
+cimport cython
+from cpython.number cimport PyNumber_Index
+from cpython.slice cimport PySlice_GetIndicesEx
+from libc.stdint cimport int64_t, uintptr_t
+from dlbridge._device cimport on_cuda, on_host
+from dlbridge._dtype cimport DType, as_dtype
+from dlbridge._layout cimport MAX_NDIM, fill_row_major
+from dlbridge._tensor cimport Tensor, alias, byte_count, derive, seal, summary
+
+import math
+import operator
+
+from dlbridge import registry
+
+cdef object services = registry.services
+
+
+cdef Tensor as_tensor(object array):
+    cdef Tensor tensor = array if type(array) is Tensor else services["conversion"].from_dlpack(array)
+    if tensor.dtype.packed:
+        raise BufferError(f"{tensor.dtype} is packed below a byte, so it has no views; take .view('uint8')")
+    return tensor
+
+
+cdef Tensor view_of(Tensor parent, int ndim, const int64_t* shape, const int64_t* strides, int64_t offset):
+    cdef Tensor view = derive(parent, ndim)
+    cdef int axis
+    for axis in range(ndim):
+        view.dl.shape[axis], view.dl.strides[axis] = shape[axis], strides[axis]
+    offset *= parent.dtype.itemsize
+    if on_cuda(view.dl.device) or on_host(view.dl.device):
+        view.dl.data = <void*>(<uintptr_t>view.dl.data + offset)
+    else:
+        view.dl.byte_offset += offset
+    seal(view)
+    return view
+
+
+cdef int checked_ndim(Py_ssize_t ndim) except -1:
+    if ndim > MAX_NDIM:
+        raise ValueError(f"a view has at most {<int>MAX_NDIM} dimensions, not {ndim}")
+    return ndim
+
+
+cdef int checked_axis(object axis, int ndim) except -1:
+    axis = PyNumber_Index(axis)
+    if not -ndim <= axis < ndim:
+        raise ValueError(f"axis {axis} is out of range for {ndim} dimensions")
+    return axis + ndim if axis < 0 else axis
+
+
+cdef tuple as_extents(object shape):
+    extents = tuple(map(operator.index, shape if hasattr(shape, "__len__") else (shape,)))
+    checked_ndim(len(extents))
+    if any([abs(extent) >> 62 for extent in extents]):
+        raise ValueError(f"shape {extents} overflows the address space")
+    return extents
+
+
+cdef Py_ssize_t checked_position(object item, int axis, int64_t extent) except -1:
+    if type(item) is not int:
+        if isinstance(item, bool) or not hasattr(item, "__index__") or getattr(item, "ndim", 0):
+            raise TypeError(
+                f"a Tensor is indexed by integers, slices, None and ..., not {type(item).__name__}; "
+                "convert it to a framework for anything else"
+            )
+        if "bool" in str(getattr(item, "dtype", "")):
+            raise TypeError("a Tensor cannot be indexed by a mask; convert it to a framework first")
+        item = PyNumber_Index(item)
+    if not -extent <= item < extent:
+        raise IndexError(f"index {item} is out of range for axis {axis} of length {extent}")
+    return item + extent if item < 0 else item
+
+
+def select(array, index):
+    """Basic indexing."""
+    cdef Tensor tensor = as_tensor(array)
+    cdef tuple items = index if type(index) is tuple else (index,)
+    cdef int64_t shape[MAX_NDIM]
+    cdef int64_t strides[MAX_NDIM]
+    cdef int64_t offset = 0
+    cdef Py_ssize_t start, stop, step, length, indexed = 0, ellipses = 0, result_ndim = tensor.dl.ndim
+    cdef int axis = 0, ndim = 0, _
+    for item in items:
+        ellipses += item is Ellipsis
+        indexed += item is not Ellipsis and item is not None
+        result_ndim += 1 if item is None else 0 if item is Ellipsis or type(item) is slice else -1
+    if indexed > tensor.dl.ndim or ellipses > 1:
+        raise IndexError(f"index {index!r} does not fit shape {tensor.shape}")
+    checked_ndim(result_ndim)
+    for item in items if ellipses else items + (Ellipsis,):
+        if item is None:
+            shape[ndim], strides[ndim] = 1, 1
+            ndim += 1
+        elif item is Ellipsis:
+            for _ in range(tensor.dl.ndim - indexed):
+                shape[ndim], strides[ndim] = tensor.dl.shape[axis], tensor.dl.strides[axis]
+                ndim, axis = ndim + 1, axis + 1
+        elif type(item) is slice:
+            PySlice_GetIndicesEx(item, tensor.dl.shape[axis], &start, &stop, &step, &length)
+            offset += start * tensor.dl.strides[axis]
+            shape[ndim], strides[ndim] = length, tensor.dl.strides[axis] * (step if length > 1 else 1)
+            ndim, axis = ndim + 1, axis + 1
+        else:
+            offset += checked_position(item, axis, tensor.dl.shape[axis]) * tensor.dl.strides[axis]
+            axis += 1
+    return view_of(tensor, ndim, shape, strides, offset)
+
+
+def permute_dims(x, /, axes):
+    """A Tensor over `x` with its axes in this order."""
+    cdef Tensor tensor = as_tensor(x)
+    cdef int64_t shape[MAX_NDIM]
+    cdef int64_t strides[MAX_NDIM]
+    cdef unsigned long long seen = 0
+    cdef int position = 0, axis
+    for given in axes:
+        axis = checked_axis(given, tensor.dl.ndim)
+        if seen >> axis & 1:
+            break
+        seen |= 1ULL << axis
+        shape[position], strides[position] = tensor.dl.shape[axis], tensor.dl.strides[axis]
+        position += 1
+    else:
+        if position == tensor.dl.ndim:
+            return view_of(tensor, position, shape, strides, 0)
+    raise ValueError(f"axes {axes} must name each of the {tensor.dl.ndim} axes once")
+
+
+def broadcast_to(x, /, shape):
+    """A Tensor over `x`, repeated to this shape. It is read-only if any element repeats."""
+    cdef Tensor tensor = as_tensor(x)
+    cdef tuple extents = as_extents(shape)
+    cdef int64_t new_shape[MAX_NDIM]
+    cdef int64_t strides[MAX_NDIM]
+    cdef int axis, ndim = len(extents), added = ndim - tensor.dl.ndim
+    cdef bint fits = added >= 0
+    for axis in range(ndim if fits else 0):
+        new_shape[axis], strides[axis] = extents[axis], 0
+        fits = fits and new_shape[axis] >= 0
+        if axis >= added and tensor.dl.shape[axis - added] != 1:
+            fits = fits and tensor.dl.shape[axis - added] == new_shape[axis]
+            strides[axis] = tensor.dl.strides[axis - added]
+    if not fits:
+        raise ValueError(f"shape {tensor.shape} cannot be broadcast to {extents}")
+    cdef Tensor view = view_of(tensor, ndim, new_shape, strides, 0)
+    view.readonly = view.readonly or view.extent.size > tensor.extent.size
+    return view
+
+
+def split(x, /, sections, axis=0):
+    """Tensors over parts of `x`: that many equal ones, or cut at these indices, as in `numpy.split`."""
+    cdef Tensor tensor = as_tensor(x)
+    cdef int along = checked_axis(axis, tensor.dl.ndim)
+    extent = tensor.dl.shape[along]
+    if hasattr(sections, "__len__"):
+        cuts = [0, *sections, extent]
+    elif operator.index(sections) > 0 and extent % sections == 0:
+        cuts = [extent // sections * part for part in range(sections + 1)]
+    else:
+        raise ValueError(f"an axis of length {extent} does not split into {sections} equal parts")
+    before = (slice(None),) * along
+    return [select(tensor, (*before, slice(start, stop))) for start, stop in zip(cuts, cuts[1:])]
+
+
+@cython.cdivision(False)
+cdef tuple resolve_shape(Tensor tensor, tuple extents):
+    known = math.prod([extent for extent in extents if extent != -1])
+    if extents.count(-1) == 1 and known > 0 and tensor.size % known == 0:
+        extents = tuple([tensor.size // known if extent == -1 else extent for extent in extents])
+    if min(extents, default=0) < 0 or math.prod(extents) != tensor.size:
+        raise ValueError(f"shape {tensor.shape} cannot be reshaped to {extents}")
+    return extents
+
+
+def reshape(array, tuple arguments):
+    cdef Tensor tensor = as_tensor(array)
+    cdef tuple extents = resolve_shape(tensor, as_extents(arguments[0] if len(arguments) == 1 else arguments))
+    cdef int64_t shape[MAX_NDIM]
+    cdef int64_t strides[MAX_NDIM]
+    cdef int axis, ndim = len(extents), old = tensor.dl.ndim
+    for axis in range(ndim):
+        shape[axis] = extents[axis]
+    fill_row_major(ndim, shape, strides)
+    # From the innermost axis out, each new axis is cut from a run of evenly spaced elements.
+    cdef int64_t run = 1, step = 1
+    for axis in reversed(range(0 if tensor.extent.row_major else ndim)):
+        while run % shape[axis]:
+            old -= 1
+            if run == 1:
+                step = tensor.dl.strides[old]
+            elif tensor.dl.shape[old] > 1 and tensor.dl.strides[old] != step * run:
+                raise BufferError(
+                    f"shape {tensor.shape} with strides {tensor.strides} has no view of shape {extents}; "
+                    "compact it first with dlbridge.copy(x, layout='C')"
+                )
+            run *= tensor.dl.shape[old]
+        strides[axis] = step
+        run, step = run // shape[axis], step * shape[axis]
+    return view_of(tensor, ndim, shape, strides, 0)
+
+
+def reinterpret(Tensor tensor not None, dtype):
+    cdef DType new = as_dtype(dtype)
+    cdef int64_t old_bits = tensor.dtype.item_bits, new_bits = new.item_bits
+    cdef Tensor view = alias(tensor)
+    cdef int axis, last = view.dl.ndim - 1
+    view.dtype = new
+    if new_bits != old_bits:
+        if last < 0 or view.dl.strides[last] != 1 or view.dl.shape[last] * old_bits % new_bits:
+            raise ValueError(
+                f"{summary(tensor)} with strides {tensor.strides} cannot be viewed as {new}: its last axis "
+                "must be compact and hold a whole number of the new elements"
+            )
+        view.dl.shape[last] = view.dl.shape[last] * old_bits // new_bits
+        for axis in range(last):
+            if view.dl.shape[axis] > 1 and view.dl.strides[axis] * old_bits % new_bits:
+                raise ValueError(f"strides {tensor.strides} of {tensor.dtype} are no whole number of {new}")
+            view.dl.strides[axis] = view.dl.strides[axis] * old_bits // new_bits
+    seal(view)
+    return view
+
+
+def raw_bytes(Tensor tensor not None):
+    """The memory of a compact tensor, as one axis of uint8."""
+    cdef Tensor view = derive(tensor, 1)
+    view.dtype = as_dtype("uint8")
+    view.dl.shape[0], view.dl.strides[0] = byte_count(tensor), 1
+    seal(view)
+    return view
+
+
+def from_raw_bytes(Tensor raw not None, shape, DType dtype not None, bint readonly):
+    """The reverse of raw_bytes()."""
+    cdef tuple extents = as_extents(shape)
+    cdef Tensor view = derive(raw, len(extents))
+    cdef int axis
+    for axis in range(view.dl.ndim):
+        view.dl.shape[axis] = extents[axis]
+    fill_row_major(view.dl.ndim, view.dl.shape, view.dl.strides)
+    view.dtype = dtype
+    view.readonly = raw.readonly or readonly
+    seal(view)
+    if byte_count(view) != byte_count(raw):
+        raise ValueError(f"{summary(view)} takes {byte_count(view)} bytes, and {byte_count(raw)} were given")
+    return view

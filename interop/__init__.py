@@ -1,0 +1,1 @@
+"""One adapter per framework or protocol, and conversion between them."""

@@ -1,0 +1,286 @@
+"""Conversion: read an array, check it against its consumer, copy if allowed and needed, order, build."""
+
+from libc.stdint cimport uintptr_t
+from dlbridge cimport _lookup, _streams
+from dlbridge._accepts cimport Accepts
+from dlbridge._adapter cimport Adapter
+from dlbridge._device cimport Device, as_device, on_cuda, same_place
+from dlbridge._dtype cimport as_dtype
+from dlbridge._layout cimport is_column_major
+from dlbridge._lookup cimport adapter_named, adapter_of, read_materialized
+from dlbridge._streams cimport Stream, as_stream, block_host
+from dlbridge._tensor cimport Tensor, alias, byte_count, hand_over, stream_of, summary
+from dlbridge.dlpack cimport DLDeviceType, kDLCPU, kDLCUDA, kDLCUDAManaged
+
+import numpy
+
+from dlbridge import registry, tracing
+
+cdef object services = registry.services
+cdef list listeners = tracing.listeners
+
+cdef enum CopyMode:
+    NEVER, IF_NEEDED, ALWAYS
+
+
+cdef inline int copy_mode(object copy) except -1:
+    if copy is False:
+        return NEVER
+    if copy is None:
+        return IF_NEEDED
+    if copy not in (0, 1):
+        raise TypeError(f"copy must be False, None or True, not {copy!r}")
+    return ALWAYS if copy else NEVER
+
+
+cdef Tensor take(object array, Adapter source, object consumer, int* mode):
+    """A Tensor that may be kept. One that had to be materialised is still to be copied into our own memory."""
+    cdef Tensor tensor
+    if mode[0] == NEVER:
+        tensor = source.read(array, consumer)
+    else:
+        try:
+            tensor = source.read(array, consumer)
+        except BufferError as refusal:
+            tensor = read_materialized(source, array, refusal)
+            mode[0] = ALWAYS
+    if tensor.needs_gradient:
+        raise BufferError(
+            "this tensor requires grad, and sharing it would cut the graph silently; pass x.detach(), "
+            "share it under torch.no_grad(), or give the function a gradient with dlbridge.wrap"
+        )
+    if tensor is not array:
+        tensor.source.retain(tensor)
+    return tensor
+
+
+cdef Tensor as_handle(Tensor tensor, Stream stream):
+    if stream is not None and on_cuda(tensor.dl.device):
+        tensor = hand_over(tensor, stream)
+        if tensor.fixed_stream is None and stream is not _streams.UNORDERED:
+            tensor = alias(tensor)
+            tensor.fixed_stream = stream
+    if listeners:
+        tracing.emit("share", f"{summary(tensor)} from {tensor.source.name} to Tensor", byte_count(tensor))
+    return tensor
+
+
+cdef bint is_managed(Tensor tensor) except -1:
+    """Some frameworks show managed memory as device memory, and only the driver knows better."""
+    if tensor.dl.device.device_type != kDLCUDA or tensor.extent.size == 0:
+        return tensor.dl.device.device_type == kDLCUDAManaged
+    from dlbridge import CudaError, driver
+
+    try:
+        return driver.locate(<uintptr_t>tensor.dl.data) == "cuda_managed"
+    except CudaError:
+        return False
+
+
+cdef int label_for(Tensor tensor, Adapter target, Device wanted) except -1:
+    """The device type under which the target can take this memory where it is, or 0 if it has to move."""
+    cdef Accepts accepts = target.accepts
+    cdef int label = accepts.label(tensor.dl.device.device_type)
+    if wanted is None:
+        if label == 0 and accepts.label(kDLCUDAManaged) and is_managed(tensor):
+            label = accepts.label(kDLCUDAManaged)
+        if label == 0:
+            raise BufferError(
+                f"{target.name} cannot hold memory on {tensor.device}; "
+                f"pass device='{next(iter(accepts.devices))}' and copy=None to copy it"
+            )
+        return label
+    if not accepts.label(wanted.dl.device_type):
+        raise ValueError(f"{target.name} has no arrays on {wanted}; it has them on {', '.join(accepts.devices)}")
+    if wanted.dl.device_type == kDLCPU and tensor.dl.device.device_type == kDLCUDAManaged:
+        return kDLCPU
+    return label if same_place(tensor.dl.device, wanted.dl) else 0
+
+
+cdef object build(Tensor tensor, Adapter target, int label, Stream stream):
+    """Order the streams and make the target's array. The tensor is ours alone, and is used up."""
+    cdef Stream consumer = stream
+    cdef int device_id = tensor.dl.device.device_id
+    tensor.source.pin(tensor)
+    if on_cuda(tensor.dl.device) and stream is not _streams.UNORDERED:
+        if label == kDLCPU:
+            consumer = None
+        elif not target.has_streams:
+            consumer = as_stream(target.current_stream(device_id))
+        elif stream is None:
+            consumer = target.stream_on(device_id)
+        if consumer is None:
+            block_host(stream_of(tensor), device_id, f"{target.name} takes no stream")
+        else:
+            tensor = hand_over(tensor, consumer)
+    if listeners:
+        tracing.emit("share", f"{summary(tensor)} from {tensor.source.name} to {target.name}", byte_count(tensor))
+    tensor.dl.device.device_type = <DLDeviceType>label
+    if label == kDLCPU:
+        tensor.dl.device.device_id = 0
+    tensor.origin = None  # the consumer needs the memory, not the source's array and its autograd graph
+    return target.build(tensor)
+
+
+cdef object share(object array, Adapter target, object copy, object device, object stream, bint allow_readonly):
+    cdef Adapter source = adapter_of(array)
+    cdef int mode = copy_mode(copy)
+    cdef Device wanted = None if device is None else as_device(device)
+    cdef Stream consumer = None if stream is None else as_stream(stream)
+    cdef Accepts accepts = target.accepts
+    cdef Tensor tensor
+    cdef str reason = None
+    cdef int label = 0
+    if source is target and mode != ALWAYS and consumer is None:
+        if wanted is None or same_place(source.read(array, None).dl.device, wanted.dl):
+            return array
+    tensor = take(array, source, target if consumer is None and target.has_streams else consumer, &mode)
+    if accepts is not None:
+        if tensor.dtype.name not in accepts.dtypes:
+            raise BufferError(
+                f"{target.name} has no {tensor.dtype} dtype; convert it with dlbridge.astype, "
+                "or reinterpret the bytes with Tensor.view"
+            )
+        label = label_for(tensor, target, wanted)
+        if label:
+            reason = accepts.objection(tensor, allow_readonly)
+    if label == 0 and wanted is not None and not same_place(tensor.dl.device, wanted.dl):
+        reason = f"it is asked for on {wanted}"
+    if reason is not None and mode == NEVER:
+        raise BufferError(
+            f"{target.name} cannot share {summary(tensor)}: {reason}; pass copy=None to allow a copy"
+        )
+    if reason is not None or mode == ALWAYS:
+        tensor = services["duplicate"](
+            tensor, reason or "copy=True", "cpu" if label == kDLCPU else wanted,
+            "C" if accepts is not None and accepts.strides == "row-major" else None,
+            target if target.has_streams else None, consumer if target.has_streams or accepts is None else None,
+        )
+        if accepts is not None:
+            if tensor.source is target and tensor.fixed_stream is None:
+                return tensor.origin
+            label = accepts.label(tensor.dl.device.device_type)
+    if accepts is None:
+        return as_handle(tensor, consumer)
+    return build(alias(tensor) if tensor is array else tensor, target, label, consumer)
+
+
+def from_dlpack(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
+    """A Tensor over any array, DLPack capsule, buffer, or object with an array interface."""
+    return share(x, _lookup.TENSOR_ADAPTER, copy, device, stream, allow_readonly)
+
+
+def to_torch(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
+    """The memory of `x` as a torch tensor. The keywords are those of `convert`."""
+    return share(x, adapter_named("torch"), copy, device, stream, allow_readonly)
+
+
+def to_cupy(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
+    """The memory of `x` as a CuPy array. The keywords are those of `convert`."""
+    return share(x, adapter_named("cupy"), copy, device, stream, allow_readonly)
+
+
+def to_numpy(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
+    """The memory of `x` as a NumPy array. The keywords are those of `convert`."""
+    return share(x, adapter_named("numpy"), copy, device, stream, allow_readonly)
+
+
+def to_jax(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
+    """The memory of `x` as a JAX array. The keywords are those of `convert`."""
+    return share(x, adapter_named("jax"), copy, device, stream, allow_readonly)
+
+
+def to_tensorflow(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
+    """The memory of `x` as a TensorFlow tensor. The keywords are those of `convert`."""
+    return share(x, adapter_named("tensorflow"), copy, device, stream, allow_readonly)
+
+
+def convert(x, /, framework=None, *, like=None, copy=False, device=None, stream=None, bint allow_readonly=False):
+    """The memory of `x` as an array of the named framework, or of the framework that `like` belongs to.
+
+    copy: False never copies, None copies only if it must, True always does.
+    device: None stays in place. Another device needs a copy.
+    stream: the stream to make the memory ready on. None is the consumer's current one; -1 orders nothing.
+    allow_readonly: a promise not to write, so that torch and CuPy may share read-only memory.
+    """
+    if (framework is None) == (like is None) or not (like is not None or isinstance(framework, str)):
+        raise TypeError("convert takes either a framework's name or like=, an array of that framework")
+    cdef Adapter target = adapter_named(framework) if like is None else adapter_of(like)
+    if target.accepts is None:
+        if like is None:
+            raise ValueError(f"{framework} is a producer only; dlbridge cannot make its arrays")
+        if type(like) is not Tensor and not services["is_operand"](like):
+            raise TypeError(f"like must be an array, not {type(like).__name__}")
+        target = _lookup.TENSOR_ADAPTER
+    return share(x, target, copy, device, stream, allow_readonly)
+
+
+cdef int check_dtype(Tensor tensor, object dtype) except -1:
+    if dtype is tensor.dtype.name:
+        return 0
+    if not isinstance(dtype, (tuple, list, set, frozenset)):
+        if as_dtype(dtype) is tensor.dtype:
+            return 0
+        dtype = (dtype,)
+    choices = [as_dtype(choice) for choice in dtype]
+    if tensor.dtype not in choices:
+        raise TypeError(f"expected dtype {' or '.join(map(str, choices))}, got {tensor.dtype}")
+    return 0
+
+
+cdef int check_shape(Tensor tensor, object shape) except -1:
+    cdef tuple extents = shape if type(shape) is tuple else tuple(shape if numpy.iterable(shape) else (shape,))
+    cdef bint matches = len(extents) == tensor.dl.ndim
+    cdef int axis
+    for axis in range(tensor.dl.ndim if matches else 0):
+        matches = matches and (extents[axis] is None or <Py_ssize_t>extents[axis] == tensor.dl.shape[axis])
+    if not matches:
+        raise ValueError(f"expected shape {extents}, got {tensor.shape}")
+    return 0
+
+
+cdef bint has_layout(Tensor tensor, object layout) except -1:
+    if layout == "C":
+        return tensor.extent.row_major
+    if layout == "F":
+        return is_column_major(tensor.dl.ndim, tensor.dl.shape, tensor.dl.strides)
+    raise ValueError(f"layout must be 'C', 'F' or None, not {layout!r}")
+
+
+def require(x, /, *, dtype=None, shape=None, device=None, layout=None, bint writable=False, copy=False,
+            stream=None):
+    """A Tensor over `x`, checked.
+
+    dtype: one dtype, or several to choose from. It is never converted.
+    shape: None in it stands for any extent.
+    device: "cuda" with no index stands for any GPU.
+    layout: "C" or "F" for compact row-major or column-major memory, aligned for its dtype.
+    writable: the caller will write to it.
+    copy: None lets a copy put the device, the layout or writability right; True always copies.
+    stream: as for `convert`.
+    """
+    cdef int mode = copy_mode(copy)
+    cdef Stream consumer = None if stream is None else as_stream(stream)
+    cdef Device wanted = None if device is None else as_device(device)
+    cdef Tensor tensor = take(x, adapter_of(x), consumer, &mode)
+    cdef str reason = None
+    if dtype is not None:
+        check_dtype(tensor, dtype)
+    if shape is not None:
+        check_shape(tensor, shape)
+    error = ValueError
+    if layout is not None and not has_layout(tensor, layout):
+        error, reason = BufferError, f"expected layout {layout!r}, got strides {tensor.strides}"
+    elif layout is not None and <uintptr_t>tensor.dl.data & (tensor.dtype.alignment - 1):
+        error, reason = BufferError, f"expected aligned {tensor.dtype}, got address {tensor.data_ptr:#x}"
+    elif wanted is not None and not same_place(tensor.dl.device, wanted.dl):
+        reason = f"expected device {wanted}, got {tensor.device}"
+    elif writable and tensor.readonly:
+        reason = f"expected writable memory, got read-only memory from {tensor.source.name}"
+    if reason is not None and mode == NEVER:
+        raise error(f"{reason}; pass copy=None to allow a copy")
+    if reason is not None or mode == ALWAYS:
+        tensor = services["duplicate"](tensor, reason or "copy=True", wanted, layout, None, consumer)
+    if writable:
+        tensor.source.mark_written(tensor)
+    return as_handle(tensor, consumer)

@@ -1,0 +1,118 @@
+"""CuPy, through its Python attributes and constructors, none of which calls CUDA."""
+
+cimport cython
+from libc.stdint cimport uintptr_t
+from dlbridge._accepts cimport Accepts
+from dlbridge._adapter cimport Adapter
+from dlbridge._device cimport on_cuda
+from dlbridge._driver cimport enter_device, leave_device
+from dlbridge._dtype cimport dtype_from_numpy
+from dlbridge._layout cimport Layout, fill_row_major, scaled_tuple
+from dlbridge._streams cimport Stream, new_stream
+from dlbridge._tensor cimport (
+    Source, Tensor, end_byte, first_byte, new_tensor, seal, seal_byte_strides, tensor_from_layout,
+)
+from dlbridge.dlpack cimport DLDevice, kDLCUDA
+
+import cupy
+
+from dlbridge._accepts import FLOAT8_DTYPES, STANDARD_DTYPES
+
+ACCEPTS = Accepts(
+    dtypes=(*STANDARD_DTYPES, "bfloat16", *FLOAT8_DTYPES),
+    devices={"cuda": "cuda", "cuda_managed": "cuda"},
+    strides="any",
+    versioned=True,
+)
+
+cdef object ndarray = cupy.ndarray
+cdef object MemoryPointer = cupy.cuda.MemoryPointer, UnownedMemory = cupy.cuda.UnownedMemory
+
+
+def private_constructor():
+    """The two steps inside ndarray(), which skip its Python frames; (None, None) if they have changed."""
+    try:
+        base = ndarray.__base__
+        probe = base.__new__(ndarray)
+        base._init(probe, (2, 3), "int16", MemoryPointer(UnownedMemory(256, 12, None, 0), 0), (2, 4))
+        if (probe.shape, probe.strides, probe.data.ptr, probe._c_contiguous) == ((2, 3), (2, 4), 256, False):
+            return base.__new__, base._init
+    except (AttributeError, TypeError, RuntimeError):
+        pass
+    return None, None
+
+
+@cython.final
+cdef class CuPyAdapter(Adapter):
+    cdef object get_current_stream, alloc, create, initialize
+
+    def __init__(self):
+        if cupy.cuda.runtime.is_hip:
+            raise ImportError("dlbridge orders CUDA streams only, and this CuPy is built for ROCm")
+        Adapter.__init__(self, "cupy", ACCEPTS, has_streams=True)
+        self.get_current_stream = cupy.cuda.get_current_stream
+        self.alloc = cupy.cuda.alloc
+        self.create, self.initialize = private_constructor()
+
+    def owns(self, cls):
+        return issubclass(cls, ndarray)
+
+    cpdef Tensor read(self, object array, object consumer):
+        cdef tuple strides, shape = array.shape
+        cdef Tensor tensor = new_tensor(self, array, len(shape))
+        cdef int axis
+        pointer = array.data
+        tensor.dtype = dtype_from_numpy(array.dtype)
+        tensor.dl.data = <void*><uintptr_t>pointer.ptr
+        tensor.dl.device = DLDevice(kDLCUDA, pointer.device_id)
+        tensor.origin = array
+        for axis in range(tensor.dl.ndim):
+            tensor.dl.shape[axis] = shape[axis]
+        if self.create is not None and array._c_contiguous:
+            fill_row_major(tensor.dl.ndim, tensor.dl.shape, tensor.dl.strides)
+            seal(tensor)
+        else:
+            strides = array.strides
+            for axis in range(tensor.dl.ndim):
+                tensor.dl.strides[axis] = strides[axis]
+            seal_byte_strides(tensor)
+        return tensor
+
+    cpdef object materialize(self, object array):
+        dtype_from_numpy(array.dtype)
+        # CuPy's own kernels cannot load misaligned elements, so the copy moves bytes.
+        return array[..., None].view("uint8").copy().view(array.dtype)[..., 0]
+
+    cpdef object build(self, Tensor tensor):
+        cdef char* start = first_byte(tensor)
+        shape = scaled_tuple(tensor.dl.ndim, tensor.dl.shape, 1)
+        memory = UnownedMemory(<uintptr_t>start, end_byte(tensor) - start, tensor, tensor.dl.device.device_id)
+        return self.wrap(MemoryPointer(memory, <char*>tensor.dl.data - start), tensor, shape)
+
+    cdef object wrap(self, object pointer, Tensor tensor, tuple shape):
+        strides = None
+        if not tensor.extent.row_major:
+            strides = scaled_tuple(tensor.dl.ndim, tensor.dl.strides, tensor.dtype.itemsize)
+        if self.create is None:
+            return ndarray(shape, tensor.dtype.to_numpy(), pointer, strides)
+        array = self.create(ndarray)
+        self.initialize(array, shape, tensor.dtype.to_numpy(), pointer, strides)
+        return array
+
+    cdef Stream stream_on(self, int device_id):
+        stream = self.get_current_stream(device_id)
+        return new_stream(stream.ptr, stream)
+
+    cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream):
+        if not on_cuda(device) or layout.dtype.name not in self.accepts.dtypes:
+            return Source.empty(self, layout, device, stream)
+        cdef int pushed = enter_device(device.device_id)
+        try:
+            pointer = self.alloc(layout.nbytes)
+        finally:
+            leave_device(pushed)
+        cdef Tensor tensor = tensor_from_layout(
+            self, pointer, <void*><uintptr_t>pointer.ptr, layout, DLDevice(kDLCUDA, device.device_id)
+        )
+        tensor.origin = self.wrap(pointer, tensor, layout.shape)
+        return tensor

@@ -1,0 +1,190 @@
+"""PyTorch: its C exchange API where it has one, and checks for the state that an export leaves out."""
+
+cimport cython
+from libc.stdint cimport uintptr_t
+from dlbridge._accepts cimport Accepts
+from dlbridge._adapter cimport Adapter, ExchangeAdapter, find_exchange_api
+from dlbridge._capsule cimport adopt_capsule, export_capsule, export_versioned
+from dlbridge._device cimport on_host
+from dlbridge._layout cimport Layout
+from dlbridge._streams cimport Stream, as_stream
+from dlbridge._tensor cimport (
+    Source, Tensor, end_byte, first_byte, summary, tensor_from_dlpack, tensor_from_managed,
+)
+from dlbridge.dlpack cimport DLDevice, DLTensor, kDLComplex, kDLCPU, kDLCUDA
+
+import torch
+from torch.autograd import forward_ad
+
+from dlbridge import registry
+from dlbridge._accepts import FLOAT8_DTYPES, STANDARD_DTYPES
+from dlbridge.interop import torch_checks
+
+cdef extern from "Python.h":
+    void Py_DecRef(void*)
+
+cdef dict DTYPES = {
+    name: getattr(torch, name)
+    for name in (*STANDARD_DTYPES, "bfloat16", "complex32", *FLOAT8_DTYPES, "float4_e2m1fn_x2")
+    if hasattr(torch, name)
+}
+ACCEPTS = Accepts(
+    dtypes=DTYPES,
+    devices={"cpu": "cpu", "cuda_host": "cpu", "cuda": "cuda", "cuda_managed": "cuda"},
+    strides="non-negative",
+)
+
+cdef object TorchTensor = torch.Tensor, Parameter = torch.nn.Parameter
+cdef object is_neg = TorchTensor.is_neg, is_conj = TorchTensor.is_conj
+cdef object untyped_storage = TorchTensor.untyped_storage, as_numpy = TorchTensor.numpy
+cdef object storage_start = torch.UntypedStorage.data_ptr, storage_bytes = torch.UntypedStorage.nbytes
+cdef object is_resizable = torch.UntypedStorage.resizable
+cdef object is_grad_enabled = torch.is_grad_enabled
+cdef object requires_grad = TorchTensor.requires_grad
+cdef dict forward_ad_state = forward_ad.__dict__
+cdef frozenset NUMPY_DTYPES = frozenset(STANDARD_DTYPES)
+# A view of freed storage points at its offset from NULL. Only addresses below this can be such an offset.
+cdef uintptr_t LARGEST_OFFSET = <uintptr_t>1 << 40
+
+cdef extern from *:
+    """
+    #define read_descriptor(descriptor, instance) Py_TYPE(descriptor)->tp_descr_get(descriptor, instance, NULL)
+    """
+    object read_descriptor(object descriptor, object instance)
+
+
+cdef bint holds(object storage, Tensor tensor) except -1:
+    cdef uintptr_t start = storage_start(storage)
+    return (
+        start != 0
+        and start <= <uintptr_t>first_byte(tensor)
+        and <uintptr_t>end_byte(tensor) <= start + <uintptr_t>storage_bytes(storage)
+    )
+
+
+@cython.final
+cdef class TorchAdapter(ExchangeAdapter):
+    cdef object empty_strided, empty_on_cpu, empty_on_current_gpu, current_gpu, bump_versions
+
+    def __init__(self):
+        Adapter.__init__(self, "torch", ACCEPTS, has_streams=True)
+        self.api = find_exchange_api(TorchTensor)
+        if self.api != NULL and self.api.dltensor_from_py_object_no_sync == NULL:
+            self.api = NULL
+        self.empty_strided = torch.empty_strided
+        self.empty_on_cpu, self.empty_on_current_gpu, self.current_gpu = torch_checks.private_allocators()
+        self.bump_versions = torch_checks.version_bumper()
+
+    def owns(self, cls):
+        return issubclass(cls, TorchTensor)
+
+    cpdef Tensor read(self, object array, object consumer):
+        cdef Tensor tensor
+        cdef bint subclass = type(array) is not TorchTensor and type(array) is not Parameter
+        if subclass:
+            torch_checks.check_subclass(array)
+        try:
+            tensor = self.describe(array)
+        except Exception as error:
+            raise torch_checks.explain(array, error) from None
+        if is_neg(array) or (tensor.dtype.dl.code == kDLComplex and is_conj(array)):
+            raise BufferError(
+                "this tensor is lazily negated or conjugated, so its memory holds other values; "
+                "pass copy=None, or call .resolve_conj().resolve_neg()"
+            )
+        if (
+            <uintptr_t>tensor.dl.data < LARGEST_OFFSET
+            and tensor.extent.size
+            and not holds(untyped_storage(array), tensor)
+        ):
+            raise BufferError(f"the storage of this tensor ({summary(tensor)}) was freed or shrunk")
+        if forward_ad_state.get("_current_level") != -1:
+            torch_checks.check_not_dual(array)
+        if subclass:
+            torch_checks.check_export_hook(array, tensor)
+        tensor.needs_gradient = read_descriptor(requires_grad, array) and is_grad_enabled()
+        return tensor
+
+    cdef Tensor describe(self, object array):
+        """Valid while the array is left alone; retain() makes it last."""
+        cdef DLTensor borrowed
+        cdef Tensor tensor
+        if self.api == NULL:
+            tensor = tensor_from_managed(self, adopt_capsule(torch.utils.dlpack.to_dlpack(array.detach())))
+        else:
+            self.api.dltensor_from_py_object_no_sync(<void*>array, &borrowed)
+            tensor = tensor_from_dlpack(self, array, &borrowed, 0)
+        tensor.origin = array
+        return tensor
+
+    cpdef object materialize(self, object array):
+        if array.layout == torch.strided and (array.is_neg() or array.is_conj()):
+            return array.resolve_conj().resolve_neg()
+        return None
+
+    cpdef object build(self, Tensor tensor):
+        if self.api == NULL:
+            return torch.from_dlpack(export_capsule(&tensor.dl, 0, tensor, False))
+        cdef void* built = NULL
+        self.api.managed_tensor_to_py_object_no_sync(export_versioned(&tensor.dl, 0, tensor), &built)
+        array = <object>built
+        Py_DecRef(built)
+        return array
+
+    def record(self, op, operands, parameters):
+        return registry.load("dlbridge.interop.torch_autograd:record")(op, operands, parameters)
+
+    cpdef int mark_written(self, Tensor tensor) except -1:
+        if tensor.origin is not None:
+            self.bump_versions((tensor.origin,))
+        return 0
+
+    cdef Stream stream_on(self, int device_id):
+        if self.api == NULL:
+            return as_stream(torch.cuda.current_stream(device_id))
+        return ExchangeAdapter.stream_on(self, device_id)
+
+    cdef int retain(self, Tensor tensor) except -1:
+        # The tensor may be given other storage later, so it is the storage that has to be kept.
+        tensor.storage = untyped_storage(tensor.origin)
+        if tensor.fixed_stream is None:
+            tensor.owner = tensor.storage
+        return 0
+
+    cdef int verify(self, Tensor tensor) except -1:
+        if tensor.extent.size and tensor.storage is not None and not holds(tensor.storage, tensor):
+            raise BufferError(
+                f"torch has moved or freed the memory of this Tensor ({summary(tensor)}), as resize_() does; "
+                "call from_dlpack on the torch tensor again"
+            )
+        return 0
+
+    cdef int pin(self, Tensor tensor) except -1:
+        if not (tensor.extent.size and on_host(tensor.dl.device) and is_resizable(tensor.storage)):
+            return 0
+        # Only .numpy() marks a storage as fixed in size.
+        array = tensor.origin
+        if not (
+            type(array) is TorchTensor
+            and untyped_storage(array) is tensor.storage
+            and tensor.dtype.name in NUMPY_DTYPES
+            and array.dtype is DTYPES[tensor.dtype.name]
+            and not read_descriptor(requires_grad, array)
+        ):
+            array = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.storage)
+        as_numpy(array)
+        return 0
+
+    cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream):
+        dtype = DTYPES.get(layout.dtype.name)
+        cdef int label = self.accepts.label(device.device_type)
+        if dtype is None or label == 0:
+            return Source.empty(self, layout, device, stream)
+        if label == kDLCPU and self.empty_on_cpu is not None:
+            array = self.empty_on_cpu(layout.shape, layout.strides, dtype)
+        elif label == kDLCUDA and self.current_gpu is not None and <int>self.current_gpu() == device.device_id:
+            array = self.empty_on_current_gpu(layout.shape, layout.strides, dtype)
+        else:
+            place = torch.device("cpu") if label == kDLCPU else torch.device("cuda", device.device_id)
+            array = self.empty_strided(layout.shape, layout.strides, dtype=dtype, device=place)
+        return self.describe(array)

@@ -1,0 +1,112 @@
+"""JAX. Its arrays are immutable, and its work runs on streams that it does not show."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from dlbridge._accepts import FLOAT8_DTYPES, STANDARD_DTYPES, Accepts
+from dlbridge._adapter import Adapter
+from dlbridge._device import Device, as_device
+from dlbridge._tensor import Tensor
+
+ACCEPTS = Accepts(
+    dtypes=(*STANDARD_DTYPES, "bfloat16", *FLOAT8_DTYPES),
+    devices={"cpu": "cpu", "cuda_host": "cpu", "cuda": "cuda", "cuda_managed": "cuda"},
+    strides="dense",
+    alignment=64,
+    read_only=True,
+)
+_NEED_X64 = frozenset(("int64", "uint64", "float64", "complex128"))
+_DEFAULT_STREAM = 1
+
+
+@functools.cache
+def _placement(device: Device) -> tuple[Any, int | None]:
+    """JAX's device, and the stream on which it waits for memory from outside."""
+    try:
+        found = next(
+            candidate
+            for candidate in jax.local_devices(backend=device.type)
+            if device.type == "cpu" or candidate.local_hardware_id == device.index
+        )
+    except (RuntimeError, StopIteration):
+        raise BufferError(
+            f"JAX has no device {device}; install its CUDA plugin, or pass device='cpu' and copy=None"
+        ) from None
+    return found, None if device.type == "cpu" else found.get_stream_for_external_ready_events()
+
+
+class _Offer:
+    """One capsule, in the form that JAX's public import takes."""
+
+    def __init__(self, capsule: object, device: Any) -> None:
+        self._capsule = capsule
+        self._device = (1, 0) if device.platform == "cpu" else (2, device.local_hardware_id)
+
+    def __dlpack__(self, **_: object) -> object:
+        return self._capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._device
+
+
+def _public_export(array: Any, stream: int | None) -> object:
+    return array.__dlpack__(stream=stream)
+
+
+def _public_import(capsule: object, device: Any, stream: int | None, copy: bool) -> object:
+    return jax.dlpack.from_dlpack(_Offer(capsule, device), copy=copy)
+
+
+def _entry_points() -> tuple[Callable[..., object], Callable[..., object]]:
+    """The compiled functions behind JAX's export and import if they pass a round trip, else the public ones."""
+    try:
+        from jaxlib import _jax
+
+        export, import_ = _jax.buffer_to_dlpack_managed_tensor, _jax.dlpack_managed_tensor_to_buffer
+        cpu = jax.local_devices(backend="cpu")[0]
+        probe = import_(np.arange(3, dtype=np.int32).__dlpack__(), cpu, None, None)
+        if np.from_dlpack(_Offer(export(probe, None), cpu)).tolist() == [0, 1, 2]:  # type: ignore[arg-type]
+            return export, import_
+    except (ImportError, AttributeError, TypeError, RuntimeError):
+        pass
+    return _public_export, _public_import
+
+
+class JaxAdapter(Adapter):
+    def __init__(self) -> None:
+        super().__init__("jax", ACCEPTS, immutable=True)
+        self._export, self._import = _entry_points()
+        self._has_gpus = jax.default_backend() != "cpu"
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, jax.Array | jax.core.Tracer)
+
+    def read(self, array: Any, consumer: object) -> Tensor:
+        try:
+            # Given a stream, JAX makes it wait for the array. Given none, the host waits.
+            stream = _DEFAULT_STREAM if self._has_gpus and array.platform() == "gpu" else None
+            return self.adopt(self._export(array, stream))
+        except (RuntimeError, TypeError, ValueError, AttributeError) as error:
+            if isinstance(array, jax.core.Tracer):
+                raise BufferError("a traced JAX value has no memory; call dlbridge outside jit and grad") from None
+            raise BufferError(f"JAX cannot share this array: {error}") from None
+
+    def materialize(self, array: Any) -> object:
+        if isinstance(array, jax.core.Tracer) or array.is_deleted() or len(array.devices()) == 1:
+            return None
+        return jax.device_put(array, min(array.devices(), key=lambda device: device.id))
+
+    def current_stream(self, device_id: int) -> int | None:
+        return _placement(as_device(device_id))[1]
+
+    def build(self, tensor: Tensor) -> object:
+        if tensor.dtype.name in _NEED_X64 and not jax.config.jax_enable_x64:
+            raise BufferError(
+                f"JAX would narrow {tensor.dtype} to 32 bits; call jax.config.update('jax_enable_x64', True), "
+                "or convert the dtype first"
+            )
+        return self._import(self.capsule(tensor), *_placement(tensor.device), False)

@@ -1,0 +1,45 @@
+"""TensorFlow. Its tensors are immutable, and it takes no stream, so the host waits before a hand-over."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from dlbridge._accepts import STANDARD_DTYPES, Accepts
+from dlbridge._adapter import Adapter
+from dlbridge._tensor import Tensor
+
+ACCEPTS = Accepts(
+    dtypes=(*STANDARD_DTYPES, "bfloat16"),
+    devices={"cpu": "cpu", "cuda_host": "cpu", "cuda": "cuda", "cuda_managed": "cuda"},
+    strides="row-major",
+    alignment=64,
+    read_only=True,
+)
+_to_capsule, _from_capsule = tf.experimental.dlpack.to_dlpack, tf.experimental.dlpack.from_dlpack
+_EagerTensor = tf.__internal__.EagerTensor
+
+
+class TensorFlowAdapter(Adapter):
+    def __init__(self) -> None:
+        super().__init__("tensorflow", ACCEPTS, immutable=True)
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, tf.Tensor | tf.Variable | tf.SparseTensor | tf.RaggedTensor)
+
+    def read(self, array: Any, consumer: object) -> Tensor:
+        if isinstance(array, tf.Variable):
+            array = array.read_value()  # later assignments leave this buffer alone
+        if not isinstance(array, _EagerTensor):
+            raise BufferError(
+                f"a {type(array).__name__} is not one block of memory; pass a dense tensor, outside tf.function"
+            )
+        try:
+            return self.adopt(_to_capsule(array))
+        except tf.errors.OpError as error:
+            raise BufferError(f"TensorFlow cannot share this {array.dtype.name} tensor: {error.message}") from None
+
+    def build(self, tensor: Tensor) -> object:
+        device = tensor.device
+        if device.type == "cuda" and device.index >= len(tf.config.list_logical_devices("GPU")):
+            raise BufferError(f"TensorFlow has no device {device}; pass device='cpu' and copy=None")
+        return _from_capsule(self.capsule(tensor))

@@ -1,0 +1,78 @@
+"""The torch adapter's slow paths: why a tensor is refused, and which private entry points work."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from dlbridge._lookup import adapter_of
+from dlbridge._tensor import Tensor
+
+
+def explain(array: torch.Tensor, error: Exception) -> BufferError:
+    """Turn a failed export, whose text is a C++ backtrace, into one line."""
+    if isinstance(error, BufferError) and "\n" not in str(error):
+        return error
+    if array.is_nested:
+        cause = "a nested tensor is several arrays; pass each of .unbind()"
+    elif array.layout != torch.strided:
+        cause = f"a {array.layout} tensor is not one strided block; pass .to_dense()"
+    elif array.is_quantized:
+        cause = "a quantized tensor's memory is not its values; pass .dequantize() or .int_repr()"
+    elif array.is_meta:
+        cause = "a meta tensor has no memory; pass a tensor on a real device"
+    else:
+        first_line = str(error).partition("\n")[0]
+        cause = f"torch cannot export this {array.dtype} tensor ({first_line}); pass a plain dense tensor"
+    return BufferError(cause)
+
+
+def check_subclass(array: torch.Tensor) -> None:
+    if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise BufferError(
+            f"{type(array).__name__} redefines torch's operators, so its memory, if it has any, is not its "
+            "values; pass the plain tensor inside it"
+        )
+
+
+def check_export_hook(array: torch.Tensor, tensor: Tensor) -> None:
+    """Let a subclass that customises its export refuse it, and refuse it if it shows other memory."""
+    hooks = {"__dlpack__", "__torch_function__"}
+    own_classes = [base for base in type(array).__mro__ if base not in torch.nn.Parameter.__mro__]
+    if not any(hooks & vars(base).keys() for base in own_classes):
+        return
+    name = type(array).__name__
+    try:
+        capsule = (array.detach() if array.requires_grad else array).__dlpack__(stream=-1)
+        shown = adapter_of(array).adopt(capsule)
+    except Exception as error:
+        raise BufferError(f"{name} refuses to be exported: {error}") from error
+    if (shown.data_ptr, shown.shape, shown.dtype) != (tensor.data_ptr, tensor.shape, tensor.dtype):
+        raise BufferError(f"{name} exports other memory than its own; pass torch.from_dlpack(x)")
+
+
+def check_not_dual(array: torch.Tensor) -> None:
+    if forward_ad.unpack_dual(array).tangent is not None:
+        raise BufferError("this tensor has a forward-mode tangent, which sharing would drop; pass its primal")
+
+
+def private_allocators() -> tuple[Any, Any, Any]:
+    """Inductor's allocators for the CPU and the current GPU, which skip argument parsing and dispatch,
+    and the query for that GPU. Each is None where it is missing."""
+    try:
+        guards: Any = torch._C._dynamo.guards
+        probe = guards._empty_strided_cpu((2, 3), (1, 2), torch.int16)
+        if (probe.shape, probe.stride(), probe.dtype) == ((2, 3), (1, 2), torch.int16):
+            return guards._empty_strided_cpu, guards._empty_strided_cuda, getattr(torch._C, "_cuda_getDevice", None)
+    except (AttributeError, TypeError, RuntimeError):
+        pass
+    return None, None, None
+
+
+def version_bumper() -> Callable[[tuple[torch.Tensor]], object]:
+    try:
+        torch._C._increment_version((torch.empty(0, device="cpu"),))
+    except (AttributeError, TypeError):
+        return lambda tensors: torch.autograd.graph.increment_version(tensors[0])
+    return torch._C._increment_version

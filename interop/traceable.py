@@ -1,0 +1,17 @@
+"""The Python face of an op, which is what `torch.compile` traces in place of the compiled call."""
+
+import operator
+import sys
+from typing import Any
+
+
+def call(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if "torch" in sys.modules:
+        import torch
+
+        if torch.compiler.is_dynamo_compiling():
+            # Dynamo runs an import for real, and this one defines the custom op.
+            from dlbridge.interop import torch_compile
+
+            return torch_compile.call(op, args, kwargs)
+    return operator.call(op, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""Eager ops: one table, planned and rendered for CUDA, or run through NumPy."""

@@ -1,0 +1,309 @@
+"""Calling an op: bind its arguments, read its operands, and find the plan for their signature."""
+
+cimport cython
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
+from cpython.object cimport Py_TYPE, PyObject
+from cpython.tuple cimport PyTuple_GET_ITEM
+from libc.stdint cimport int64_t, uintptr_t
+from libc.string cimport memcmp
+from dlbridge._device cimport on_cuda, on_host
+from dlbridge._layout cimport MAX_NDIM
+from dlbridge._lookup cimport adapter_of
+from dlbridge._tensor cimport Tensor, end_byte, first_byte, summary
+from dlbridge._types cimport set_type_attribute
+from dlbridge.kernels._launch cimport as_scalar, read_operand
+from dlbridge.kernels._replay cimport MAX_OPERANDS, Replay
+
+from inspect import Parameter
+
+from dlbridge import registry
+from dlbridge.kernels.placement import permit_move
+from dlbridge.kernels.plan import Array, Request
+
+cdef extern from *:
+    """
+    static void enable_vectorcall(PyObject *op, void *member) {
+      Py_TYPE(op)->tp_vectorcall_offset = (char *)member - (char *)op;
+      Py_TYPE(op)->tp_call = PyVectorcall_Call;
+      Py_TYPE(op)->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
+    }
+    """
+    void enable_vectorcall(object op, void* member)
+    Py_ssize_t PyVectorcall_NARGS(size_t)
+
+cdef enum:
+    MAX_PARAMETERS = 48
+    CACHED_PLANS = 1024  # for each op
+    KEY_WORDS = 1 + (MAX_OPERANDS + 1) * (3 + 2 * MAX_NDIM)
+    HOST = -1
+
+cdef object services = registry.services
+cdef object REQUIRED = Parameter.empty
+
+
+cdef class Symbol:
+    """A stand-in for an array. An op that gets one as an operand returns `apply`'s answer."""
+
+    def apply(self, op, operands, parameters, out):
+        raise NotImplementedError
+
+
+@cython.final
+cdef class Op:
+    """A function of arrays that replays one cached plan per signature."""
+
+    cdef void* vectorcall
+    cdef dict __dict__
+    cdef object __weakref__
+    cdef readonly tuple operands
+    cdef readonly object planner
+    cdef readonly object definition
+    cdef str name
+    # Arguments are bound to slots: the operands, then `out`, then the other parameters.
+    cdef tuple slot_names
+    cdef tuple defaults
+    cdef dict keyword_slots
+    cdef int positional_slots[MAX_PARAMETERS]
+    cdef int positional_count
+    cdef object unchanged
+    cdef dict plans
+    cdef Replay last_replay
+    cdef bytes last_key
+    cdef tuple last_settings
+
+    def __cinit__(self, str name, signature, operands, planner, definition=None, doc=None):
+        parameters = signature.parameters
+        self.name, self.operands, self.planner, self.definition = name, tuple(operands), planner, definition
+        self.slot_names = (*operands, "out", *[key for key in parameters if key not in (*operands, "out")])
+        if len(self.operands) > MAX_OPERANDS or len(self.slot_names) > MAX_PARAMETERS:
+            raise ValueError(f"{name} has {len(parameters)} parameters; the limit is {<int>MAX_OPERANDS}")
+        self.defaults = tuple([parameters[key].default if key in parameters else None for key in self.slot_names])
+        self.keyword_slots = {}
+        for key, parameter in parameters.items():
+            if parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
+                raise TypeError(f"{name} takes {parameter}; give each parameter a name of its own")
+            if parameter.kind != Parameter.POSITIONAL_ONLY:
+                self.keyword_slots[key] = self.slot_names.index(key)
+            if parameter.kind != Parameter.KEYWORD_ONLY:
+                self.positional_slots[self.positional_count] = self.slot_names.index(key)
+                self.positional_count += 1
+        self.plans = {}
+        vars(self).update(__name__=name, __qualname__=name, __signature__=signature, __doc__=doc)
+        self.vectorcall = <void*>call
+        enable_vectorcall(self, &self.vectorcall)
+
+    def watch(self, unchanged):
+        """Call `unchanged` before each call, and forget all plans when it answers False."""
+        self.unchanged = unchanged
+
+    def __repr__(self):
+        return f"<dlbridge op {self.name}{self.__signature__}>"
+
+    def __reduce__(self):
+        if services["ops"].get(self.name) is self:
+            return registry.load, (f"dlbridge:{self.name}",)
+        return self.__qualname__  # found by name in its own module, as a function is
+
+
+cdef object call(Op op, PyObject** arguments, size_t flagged_count, PyObject* keywords):
+    cdef PyObject* slots[MAX_PARAMETERS]
+    cdef Py_ssize_t slot, position, count = PyVectorcall_NARGS(flagged_count)
+    if count > op.positional_count:
+        raise TypeError(f"{op.name}{op.__signature__} got {count} positional arguments")
+    for slot in range(len(op.slot_names)):
+        slots[slot] = NULL
+    for position in range(count):
+        slots[op.positional_slots[position]] = arguments[position]
+    if keywords != NULL:
+        for keyword in <tuple>keywords:
+            slot = op.keyword_slots.get(keyword, -1)
+            if slot < 0 or slots[slot] != NULL:
+                raise TypeError(f"{op.name}{op.__signature__} got an unexpected or repeated keyword {keyword!r}")
+            slots[slot] = arguments[count]
+            count += 1
+    for slot in range(len(op.slot_names)):
+        if slots[slot] == NULL:
+            slots[slot] = PyTuple_GET_ITEM(op.defaults, slot)
+            if slots[slot] == <PyObject*>REQUIRED:
+                raise TypeError(f"{op.name}{op.__signature__} is missing {op.slot_names[slot]!r}")
+    return dispatch(op, slots)
+
+
+cdef tuple given_operands(Op op, PyObject** slots):
+    return tuple([<object>slots[slot] for slot in range(len(op.operands))])
+
+
+cdef tuple settings_of(Op op, PyObject** slots):
+    """The arguments that are neither operands nor `out`, made hashable."""
+    cdef list settings = []
+    cdef Py_ssize_t slot
+    for slot in range(len(op.operands) + 1, len(op.slot_names)):
+        value = <object>slots[slot]
+        settings.append(tuple(value) if type(value) is list else value)
+    return tuple(settings)
+
+
+cdef dict parameters_of(Op op, PyObject** slots):
+    return dict(zip(op.slot_names[len(op.operands) + 1:], settings_of(op, slots)))
+
+
+cdef int place_of(Op op, Tensor tensor) except -2:
+    if on_cuda(tensor.dl.device):
+        return tensor.dl.device.device_id
+    if on_host(tensor.dl.device):
+        return HOST
+    raise ValueError(f"{op.name} runs on the CPU and on CUDA, not on {tensor.device}")
+
+
+cdef object dispatch(Op op, PyObject** slots):
+    cdef Py_ssize_t slot, count = len(op.operands)
+    cdef list values = []
+    cdef Tensor tensor, lead = None, out = None, differentiable = None
+    cdef object lead_array = None, out_array = <object>slots[count]
+    for slot in range(count + 1):
+        if isinstance(<object>slots[slot], Symbol):
+            return (<object>slots[slot]).apply(op, given_operands(op, slots), parameters_of(op, slots), out_array)
+    for slot in range(count):
+        given = <object>slots[slot]
+        value = None if given is None else as_scalar(given)
+        if value is None and given is not None:
+            value = tensor = read_operand(given, True)
+            if lead is None:
+                lead, lead_array = tensor, given
+            if tensor.needs_gradient:
+                differentiable = tensor
+        values.append(value)
+    if out_array is not None:
+        lead = out = read_operand(out_array, False)
+        if differentiable is not None or out.needs_gradient:
+            raise ValueError(f"{op.name} cannot record a gradient with out=; drop out=, or use torch.no_grad()")
+        if out.readonly:
+            raise ValueError(f"out is read-only ({summary(out)} from {out.source.name}); pass a writable array")
+        values.append(out)
+    elif lead is None:
+        raise TypeError(f"{op.name} needs at least one array, and got only {given_operands(op, slots)}")
+    elif differentiable is not None:
+        return differentiable.source.record(op, given_operands(op, slots), parameters_of(op, slots))
+
+    cdef int place = place_of(op, lead)
+    for slot in range(count):
+        if type(values[slot]) is Tensor and place_of(op, <Tensor>values[slot]) != place:
+            permit_move(op.name, values[slot].device, lead.device)
+            values[slot] = services["duplicate"](
+                values[slot], f"placement for {op.name}", "cpu" if place == HOST else place, None, lead.source,
+                lead.fixed_stream,
+            )
+    cdef Replay replay = find_replay(op, values, slots, place)
+    if replay.composite is not None:
+        return replay.composite(*given_operands(op, slots), out=out_array)
+    if out is None:
+        return replay.run(values, lead, adapter_of(lead_array), False)
+    if separate_from_out(values, replay.in_place):
+        replay = find_replay(op, values, slots, place)
+    replay.run(values, lead, None, True)
+    return out_array
+
+
+cdef bint same_view(Tensor first, Tensor second) noexcept:
+    cdef int ndim = first.dl.ndim
+    return (
+        first.dl.data == second.dl.data
+        and first.dtype.itemsize == second.dtype.itemsize
+        and ndim == second.dl.ndim
+        and memcmp(first.dl.shape, second.dl.shape, 2 * ndim * sizeof(int64_t)) == 0  # the strides follow
+    )
+
+
+cdef bint separate_from_out(list values, bint in_place) except -1:
+    """Replace each operand that `out` might overwrite before it is read by a copy. True if there was one."""
+    cdef Tensor tensor, out = <Tensor>values[len(values) - 1]
+    cdef Py_ssize_t slot
+    cdef bint replaced = False
+    for slot in range(len(values) - 1):
+        if type(values[slot]) is Tensor:
+            tensor = <Tensor>values[slot]
+            if first_byte(tensor) < end_byte(out) and first_byte(out) < end_byte(tensor):
+                if not (in_place and same_view(tensor, out)):
+                    values[slot] = services["duplicate"](tensor, "out overlaps this operand")
+                    replaced = True
+    return replaced
+
+
+cdef inline int alignment_of(Tensor tensor) noexcept:
+    cdef uintptr_t address = <uintptr_t>tensor.dl.data | 16
+    return address & (~address + 1)
+
+
+cdef Replay find_replay(Op op, list values, PyObject** slots, int place):
+    cdef int64_t words[KEY_WORDS]
+    cdef Py_ssize_t position, length = 1, first_setting = len(op.operands) + 1
+    cdef Tensor tensor
+    words[0] = place
+    for value in values:
+        if type(value) is Tensor:
+            tensor = <Tensor>value
+            words[length] = <uintptr_t><void*>tensor.dtype
+            words[length + 1] = tensor.dl.ndim << 8 | alignment_of(tensor)
+            length += 2
+            for position in range(2 * tensor.dl.ndim):
+                words[length + position] = tensor.dl.shape[position]
+            length += 2 * tensor.dl.ndim
+        else:
+            words[length] = <uintptr_t>Py_TYPE(value)
+            length += 1
+    length *= sizeof(int64_t)
+
+    if op.unchanged is not None and not op.unchanged():
+        op.plans.clear()
+        op.last_replay = None
+    if (
+        op.last_replay is not None
+        and PyBytes_GET_SIZE(op.last_key) == length
+        and memcmp(PyBytes_AS_STRING(op.last_key), words, length) == 0
+    ):
+        for position in range(len(op.last_settings)):
+            if slots[first_setting + position] != PyTuple_GET_ITEM(op.last_settings, position):
+                break
+        else:
+            return op.last_replay
+
+    cdef bytes key = PyBytes_FromStringAndSize(<char*>words, length)
+    cdef tuple settings = settings_of(op, slots) if first_setting < len(op.slot_names) else ()
+    # True, 1 and 1.0 are equal as keys, and need not be as arguments.
+    full_key = (key, settings, tuple([type(setting) for setting in settings])) if settings else key
+    cdef Replay replay = op.plans.get(full_key)
+    if replay is None:
+        replay = plan_call(op, values, parameters_of(op, slots), place)
+        if len(op.plans) >= CACHED_PLANS:
+            del op.plans[next(iter(op.plans))]
+        op.plans[full_key] = replay
+    op.last_replay, op.last_key, op.last_settings = replay, key, settings
+    return replay
+
+
+cdef object describe(Op op, object value, int place):
+    if type(value) is not Tensor:
+        return None if value is None else type(value)
+    cdef Tensor tensor = <Tensor>value
+    if tensor.dtype.packed:
+        raise TypeError(f"{op.name} cannot address {tensor.dtype}, which is packed below a byte")
+    if place != HOST and alignment_of(tensor) < tensor.dtype.alignment:
+        raise BufferError(
+            f"{summary(tensor)} starts at {<uintptr_t>tensor.dl.data:#x}, which the GPU cannot load as "
+            f"{tensor.dtype}; copy it first, with from_dlpack(x, copy=True)"
+        )
+    return Array(tensor.shape, tensor.strides, tensor.dtype, alignment_of(tensor))
+
+
+cdef Replay plan_call(Op op, list values, dict parameters, int place):
+    cdef Py_ssize_t count = len(op.operands)
+    described = [describe(op, value, place) for value in values]
+    out = described[count] if len(described) > count else None
+    plan = op.planner(Request(tuple(described[:count]), parameters, out, None if place == HOST else place))
+    if out is not None and plan.composite is None and len(plan.results) != 1:
+        raise TypeError(f"{op.name} has {len(plan.results)} results, so it takes no out=")
+    return Replay(op.name, plan, count)
+
+
+# Calls use the C slot. Only torch.compile, which cannot trace compiled code, looks this one up.
+set_type_attribute(Op, "__call__", services["traceable_call"])

@@ -1,0 +1,110 @@
+"""Copies of whole tensors, on one device or between two."""
+
+from libc.stdint cimport uintptr_t
+from libc.string cimport memcpy
+from dlbridge cimport _streams, _tensor
+from dlbridge._device cimport ANY_INDEX, as_device, device_from_dlpack, on_cuda, on_host, same_place
+from dlbridge._driver cimport Handle, check_status, cuda, enter_device, leave_device
+from dlbridge._layout cimport Layout, is_dense
+from dlbridge._streams cimport Stream, block_host, capture_of, handle_of, order as order_streams
+from dlbridge._tensor cimport Source, Tensor, byte_count, hand_over, stream_of, summary
+from dlbridge.dlpack cimport DLDevice, kDLCPU, kDLCUDA
+
+from dlbridge import driver, registry, tracing
+from dlbridge.layouts import dense_strides
+
+
+cdef DLDevice destination(Tensor tensor, object device) except *:
+    cdef DLDevice place = tensor.dl.device
+    if device is not None and not same_place(place, as_device(device).dl):
+        place = as_device(device).dl
+        if place.device_type != kDLCPU and place.device_type != kDLCUDA:
+            raise BufferError(f"dlbridge copies to the CPU and to CUDA devices, not to {as_device(device)}")
+    if not (on_host(tensor.dl.device) or on_cuda(tensor.dl.device)):
+        raise BufferError(f"dlbridge cannot copy memory on {tensor.device}; let its own framework move it")
+    if on_host(place):
+        return DLDevice(kDLCPU, 0)
+    return DLDevice(kDLCUDA, driver.current_device() if place.device_id == ANY_INDEX else place.device_id)
+
+
+cdef Layout layout_of_copy(Tensor tensor, object order):
+    shape = tensor.shape
+    if order is None and is_dense(tensor.dl.ndim, tensor.dl.shape, tensor.dl.strides):
+        return Layout(shape, tensor.strides, tensor.dtype)
+    return Layout(shape, dense_strides(shape, range(len(shape))[::-1] if order == "F" else None), tensor.dtype)
+
+
+cdef Tensor allocate(Tensor like, Layout layout, DLDevice device, Source allocator, Stream stream):
+    if on_host(device):
+        return _tensor.STANDALONE.empty(layout, device, None)
+    if stream is _streams.UNORDERED:  # our own copy is still ordered, on the source's stream
+        allocator = stream = None
+    if allocator is None:
+        allocator = like.source
+        if stream is None and same_place(like.dl.device, device):
+            stream = like.fixed_stream
+    cdef Tensor tensor = allocator.empty(layout, device, allocator.stream_on(device.device_id) if stream is None else stream)
+    tensor.source.retain(tensor)
+    return tensor if stream is None else hand_over(tensor, stream)
+
+
+cdef int enqueue_memcpy(Tensor target, Tensor tensor, Stream stream, int device_id) except -1:
+    cdef Handle handle = handle_of(stream)
+    cdef size_t nbytes = byte_count(tensor)
+    cdef int status, pushed = enter_device(device_id)
+    with nogil:
+        status = cuda.cuMemcpyAsync(target.dl.data, tensor.dl.data, nbytes, handle)
+    leave_device(pushed)
+    return check_status(status, "cuMemcpyAsync")
+
+
+cdef int move_bytes(Tensor target, Tensor tensor) except -1:
+    """Copy between tensors of the same dense layout."""
+    cdef size_t nbytes = byte_count(tensor)
+    cdef int source_id = tensor.dl.device.device_id, target_id = target.dl.device.device_id
+    cdef Stream source = stream_of(tensor) if on_cuda(tensor.dl.device) else None
+    cdef Stream stream = stream_of(target) if on_cuda(target.dl.device) else None
+    if source is None and stream is None:
+        with nogil:
+            memcpy(target.dl.data, tensor.dl.data, nbytes)
+    elif source is None or stream is None:
+        stream, device_id = (stream, target_id) if source is None else (source, source_id)
+        if capture_of(stream, device_id):
+            raise BufferError("a copy between the host and the GPU cannot be captured in a graph; do it before")
+        enqueue_memcpy(target, tensor, stream, device_id)
+        # The driver has staged pageable memory by now, but reads pinned memory only when the copy runs.
+        if source is not None or driver.is_pinned(<uintptr_t>tensor.dl.data):
+            block_host(stream, device_id, "a copy with host memory")
+    else:
+        if not order_streams(source, source_id, stream, target_id, "copy") and capture_of(source, source_id):
+            raise BufferError(
+                f"cannot copy from {source} to {stream} across the boundary of a graph capture; "
+                "put both frameworks on the capturing stream with dlbridge.shared_stream()"
+            )
+        enqueue_memcpy(target, tensor, stream, target_id)
+        order_streams(stream, target_id, source, source_id, "copy")
+    return 0
+
+
+def duplicate(Tensor tensor not None, str reason, device=None, order=None, Source allocator=None, Stream stream=None):
+    """A writable, 256-byte aligned copy.
+
+    order: "C", "F", or None to keep the order of dense axes.
+    allocator, stream: whose CUDA memory to use and where it is to be ready; by default the tensor's own.
+    """
+    tensor.source.verify(tensor)
+    cdef DLDevice place = destination(tensor, device)
+    cdef Layout layout = layout_of_copy(tensor, order)
+    cdef bint reorders = layout.strides != tensor.strides
+    if reorders and tensor.dtype.packed:
+        raise BufferError(f"{tensor.dtype} is packed below a byte, so it cannot be copied into another layout")
+    if reorders and not same_place(tensor.dl.device, place):
+        tensor, reorders = duplicate(tensor, "to be compact before it moves", None, order), False
+    cdef Tensor copy = allocate(tensor, layout, place, allocator, stream)
+    if reorders:
+        registry.services["ops"]["copy"](tensor, out=copy)
+    elif tensor.extent.size:
+        move_bytes(copy, tensor)
+    if tracing.listeners:
+        tracing.emit("copy", f"{summary(tensor)} to {device_from_dlpack(place)}", layout.nbytes, reason)
+    return copy
