@@ -1,0 +1,100 @@
+"""The record that states an op, and the Op that is made from it."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from inspect import BoundArguments, Parameter, Signature
+from typing import Any
+
+from dlbridge.kernels import graph
+from dlbridge.kernels._dispatch import Op
+from dlbridge.kernels.graph import Node, Value
+from dlbridge.kernels.graph_plan import plan_graph
+from dlbridge.kernels.plan import Plan, Request
+
+Gradient = Callable[..., tuple[Callable[[], Any] | None, ...]]
+
+
+@dataclass(frozen=True)
+class Definition:
+    """One op.
+
+    `gradient(grad, result, *operands, **parameters)` takes Tensors and Python scalars, and returns one entry
+    per operand: None, or a function of no arguments that computes that operand's gradient. Call only those
+    that are needed. The gradient may still have the result's shape and dtype, and may be `grad` itself or a
+    broadcast view of it. If `gradient` is None the result carries no gradient.
+    """
+
+    name: str
+    summary: str
+    signature: Signature  # without `out`
+    operands: tuple[str, ...]
+    # Takes the op's arguments with graph values for operands. None if the op cannot be part of a graph.
+    build: Callable[..., Node] | None
+    gradient: Gradient | None = None
+    planner: Callable[["Definition", Request], Plan] | None = None  # by default, the graph is planned
+
+    def node(self, values: Sequence[Value | None], parameters: Mapping[str, Any]) -> Node:
+        if self.build is None:
+            raise TypeError(f"{self.name} cannot be fused; call it before or after the fused function")
+        arguments = dict(zip(self.operands, values, strict=True))
+        for name, value in arguments.items():
+            if value is None and self.signature.parameters[name].default is not None:
+                raise TypeError(f"{self.name}() needs an array or a number for {name}, not None")
+        node: Node = call_by_name(self.build, self.signature, {**arguments, **parameters})
+        return node
+
+    def node_for(self, request: Request) -> Node:
+        values = [graph.operand_value(slot, operand) for slot, operand in enumerate(request.operands)]
+        return self.node(values, request.parameters)
+
+    def plan(self, request: Request) -> Plan:
+        if self.planner:
+            return self.planner(self, request)
+        return plan_graph(self.name, [self.node_for(request)], request)
+
+    def op(self) -> Op:
+        return Op(self.name, with_out(self.signature), self.operands, self.plan, self, self.summary)
+
+
+def call_by_name(function: Callable[..., Any], signature: Signature, arguments: Mapping[str, Any]) -> Any:
+    bound = BoundArguments(signature, dict(arguments))  # type: ignore[arg-type]
+    return function(*bound.args, **bound.kwargs)
+
+
+def positional_signature(names: Sequence[str]) -> Signature:
+    return Signature([Parameter(name, Parameter.POSITIONAL_ONLY) for name in names])
+
+
+def with_out(signature: Signature) -> Signature:
+    """`out` may be passed by position only where every other argument is required and positional."""
+    parameters = list(signature.parameters.values())
+    plain = all(each.kind is each.POSITIONAL_ONLY for each in parameters)
+    kind = Parameter.POSITIONAL_OR_KEYWORD if plain else Parameter.KEYWORD_ONLY
+    return Signature([*parameters, Parameter("out", kind, default=None)])
+
+
+def bare_signature(function: Callable[..., Any]) -> Signature:
+    parameters = inspect.signature(function).parameters.values()
+    return Signature([each.replace(annotation=Parameter.empty) for each in parameters])
+
+
+def define(
+    *operands: str,
+    gradient: Gradient | None = None,
+    planner: Callable[[Definition, Request], Plan] | None = None,
+) -> Callable[[Callable[..., Node]], Definition]:
+    """States an op by the function that builds its node, which also gives the name, signature and summary."""
+
+    def definition(build: Callable[..., Node]) -> Definition:
+        summary = " ".join((build.__doc__ or "").split())
+        name = build.__name__.lstrip("_")
+        return Definition(name, summary, bare_signature(build), operands, build, gradient, planner)
+
+    return definition
+
+
+def array_operand(value: Value | None, op_name: str) -> Node:
+    if not isinstance(value, Node):
+        raise TypeError(f"{op_name}() needs an array, not {value and f'a Python {value.type.__name__}'}")
+    return value

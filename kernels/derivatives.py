@@ -1,0 +1,60 @@
+"""Makes an elementwise op's gradient rule from its derivatives, each of which runs as one fused kernel."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from dlbridge._dtype import DType
+from dlbridge.kernels import graph, promotion
+from dlbridge.kernels._dispatch import Op
+from dlbridge.kernels.casting import cast
+from dlbridge.kernels.definition import Definition, Gradient, positional_signature
+from dlbridge.kernels.graph import Node, Value
+from dlbridge.kernels.namespace import xp
+from dlbridge.kernels.symbols import ArraySymbol
+
+# derivative(g, y, *operands) is one operand's gradient, given the result y and its gradient g.
+Derivative = Callable[..., Any]
+
+
+def unchanged(g: Any, *_: Any) -> Any:
+    """The derivative that needs no kernel."""
+    return g
+
+
+def conj(x: Any) -> Any:
+    """torch's convention: a holomorphic function's gradient is g times the conjugate of its derivative."""
+    return xp.conj(x) if x.dtype.kind == "complex" else x
+
+
+def traced_op(name: str, function: Callable[..., Any], arity: int) -> Op:
+    """An op that runs `function` on its operands widened to the first one's compute dtype, and rounds once."""
+
+    def build(first: Node, *others: Value) -> Node:
+        wide = promotion.compute_dtype(first.dtype)
+        nodes = [_widened(value, graph.common_dtype([value, first])) for value in (first, *others)]
+        result: Node = function(*map(ArraySymbol, nodes)).node
+        if isinstance(result, graph.Apply) and first.dtype is wide:
+            return result
+        return cast(result, first.dtype if result.dtype is wide else result.dtype)
+
+    operands = tuple(f"x{number}" for number in range(arity))
+    return Definition(name, "", positional_signature(operands), operands, build).op()
+
+
+def _widened(value: Value, dtype: DType) -> Node:
+    dtype = promotion.compute_dtype(dtype)
+    return value if isinstance(value, Node) and value.dtype is dtype else cast(value, dtype)
+
+
+def gradient_rule(name: str, *derivatives: Derivative | None) -> Gradient:
+    @functools.cache
+    def kernel(derivative: Derivative) -> Derivative:
+        if derivative is unchanged:
+            return derivative
+        return traced_op(f"{name}_backward", derivative, len(derivatives) + 2)
+
+    def gradient(*arguments: Any, **_: Any) -> tuple[Callable[[], Any] | None, ...]:
+        return tuple(each and functools.partial(kernel(each), *arguments) for each in derivatives)
+
+    return gradient

@@ -1,0 +1,86 @@
+"""NumPy versions of the elementwise functions that no ufunc gets right. Each is called as f(*operands, out),
+where `out` may be one of the operands.
+"""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Values = NDArray[Any]
+
+_LARGEST_ERFC_ARGUMENT = 26.0  # erfc is about to underflow
+
+
+def where(condition: Values, a: Values, b: Values, out: Values) -> None:
+    np.copyto(out, np.where(condition, a, b))
+
+
+def real(x: Values, out: Values) -> None:
+    np.copyto(out, x.real)
+
+
+def imag(x: Values, out: Values) -> None:
+    np.copyto(out, x.imag)
+
+
+def signed_power(base: Values, exponent: Values, out: Values) -> None:
+    """NumPy refuses a negative exponent. A kernel cannot, so the true result is truncated, as torch does."""
+    negative = exponent < 0
+    if negative.any():
+        base = np.where(negative & (base != 1) & (base != -1), 0, base)
+        exponent = np.where(negative, 2 + (exponent & 1), exponent)
+    np.power(base, exponent, out)
+
+
+def complex_expm1(z: Values, out: Values) -> None:
+    np.copyto(out, np.where(np.abs(z.real) < 1, np.expm1(z), np.exp(z) - 1))
+
+
+def complex_log1p(z: Values, out: Values) -> None:
+    """NumPy adds 1 first, which loses a small argument."""
+    x, y, near_zero = z.real.copy(), z.imag.copy(), np.abs(z) < 0.5
+    np.log1p(z, out)
+    np.copyto(out.real, np.log1p(x * (2 + x) + y * y) / 2, where=near_zero)
+
+
+def relu(x: Values, out: Values) -> None:
+    np.maximum(x, 0, out=out)
+
+
+def sigmoid(x: Values, out: Values) -> None:
+    np.exp(np.negative(x, out), out)
+    np.reciprocal(np.add(out, 1, out), out)
+
+
+@functools.cache
+def _erfc_polynomial(degree: int) -> list[float]:
+    """The coefficients, highest first, of p in erfc(z) = t exp(p(2t - 1) - z²), where t = 2 / (2 + z)."""
+
+    def exact(u: float) -> float:
+        z = 4 / (u + 1) - 2
+        return math.log(math.erfc(z) * math.exp(z * z) * 2 / (u + 1))
+
+    domain = [4 / (2 + _LARGEST_ERFC_ARGUMENT) - 1, 1]
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(exact), degree, domain)
+    return [float(coefficient) for coefficient in series.convert(kind=np.polynomial.Polynomial).coef[::-1]]
+
+
+def normal_cdf(x: Values, out: Values) -> None:
+    z = np.abs(x) * math.sqrt(0.5)
+    t = 2 / (2 + np.minimum(z, _LARGEST_ERFC_ARGUMENT))
+    u = 2 * t - 1
+    exponent = np.zeros_like(u)
+    for coefficient in _erfc_polynomial(10 if x.dtype == np.float32 else 24):
+        exponent *= u
+        exponent += coefficient
+    tail = t * np.exp(exponent - z * z) / 2
+    np.copyto(out, np.where(x < 0, tail, 1 - tail))
+
+
+def gelu(x: Values, out: Values) -> None:
+    cdf = np.empty_like(x)
+    normal_cdf(x, cdf)
+    np.multiply(x, cdf, out)

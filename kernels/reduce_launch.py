@@ -1,0 +1,119 @@
+"""Plans the launches of a program that ends in reductions (reduce.cuh)."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dlbridge import driver
+from dlbridge.kernels import render
+from dlbridge.kernels.iteration import Access, Axis, Space, ceil_div, ceil_power_of_two, size
+from dlbridge.kernels.plan import Launch, Slot
+from dlbridge.kernels.program import Program
+from dlbridge.kernels.shapes import Shape
+
+MOST_REDUCTIONS = 8  # whose states fit in one block's shared memory
+
+_THREADS = 256
+_STATE_BYTES = 24  # of the largest State in reducers.cuh
+_NULL = bytes(8)
+_VECTOR_LOADS, _SCALAR_LOADS = 4, 8  # in flight per thread
+_BLOCKS_PER_MULTIPROCESSOR = 8
+_SWEEPS = 2  # rounds of loads that make a thread worth starting
+_FEWEST_PARTS = 4  # that pay for a second launch
+_MOST_PARTS = 65535  # CUDA's limit on gridDim.y
+_LONGEST_SERIAL_SUM = 4096  # terms that one thread adds up, which bounds the rounding error
+_WIDEST_OUTER_PACK = 8  # each lane has its own accumulator
+_OUTER_COLUMNS = 32
+
+
+class _Work(NamedTuple):
+    """How one pass is shared out."""
+
+    block: tuple[int, int, int]
+    blocks: int
+    terms_per_thread: int
+
+
+def reduce_launches(program: Program, axes: Shape, workspace: Slot) -> tuple[list[Launch], int]:
+    """The launches, and the bytes of workspace that they need."""
+    space = program.space
+    lead = max(program.loads, key=program.footprint, default=0)
+    reduced = space.merged(axes, lead) or [space.unit_axis()]
+    kept = space.merged((axis for axis in range(len(space.shape)) if axis not in axes), lead)
+    inner = not kept or reduced[0].closeness(lead) < kept[0].closeness(lead)
+    kept = kept or [space.unit_axis()]
+
+    width = space.widest_pack(program.full_size([*program.outputs, *program.loads]) or [lead])
+    if inner:
+        width, accesses = _inner_packing(space, lead, width, kept, reduced)
+    else:
+        width, accesses = _outer_packing(space, lead, min(width, _WIDEST_OUTER_PACK), kept, reduced)
+    unroll = _SCALAR_LOADS if width == 1 else _VECTOR_LOADS
+    constants = {
+        "kThreads": _THREADS,
+        "kInner": inner,
+        "kKeptRank": len(kept),
+        "kReducedRank": len(reduced),
+        "kLeadArray": lead,
+        "kWidth": width,
+        "kUnroll": unroll,
+    }
+    function, operands = render.load_program("reduce", program, accesses, constants)
+    geometry = space.pack_axes(kept) + space.pack_axes(reduced)
+
+    def launch(work: _Work, parts: int, partials: Slot | bytes, parts_to_merge: int) -> Launch:
+        arguments = [*operands, partials, geometry, space.pack(parts_to_merge)]
+        return Launch(program.name, function, (work.blocks, parts, 1), work.block, arguments)
+
+    results = size(kept)
+    resident_blocks = driver.properties(program.device_id).multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
+    if inner:
+        work = _inner_work(results, ceil_div(size(reduced), width), unroll, resident_blocks)
+    else:
+        work = _outer_work(results // width, size(reduced), unroll)
+    parts = min(resident_blocks // work.blocks, work.terms_per_thread // (unroll * _SWEEPS))
+    parts = max(parts if parts >= _FEWEST_PARTS else 1, ceil_div(work.terms_per_thread, _LONGEST_SERIAL_SUM))
+    parts = min(parts, _MOST_PARTS)
+    if parts == 1:
+        return [launch(work, 1, _NULL, 0)], 0
+    merge = _outer_work(results, parts, unroll=1)
+    reductions = len(program.targets) - len(program.outputs)
+    launches = [launch(work, parts, workspace, 0), launch(merge, 1, workspace, parts)]
+    return launches, parts * results * reductions * _STATE_BYTES
+
+
+def _inner_packing(
+    space: Space, lead: int, width: int, kept: Sequence[Axis], reduced: Sequence[Axis]
+) -> tuple[int, list[Access]]:
+    row, *outer = reduced
+    whole_packs = row.extent % width == 0
+    others = [*outer, *kept] if outer else [axis.relative_to(lead) for axis in kept]
+    accesses = space.accesses(width, [row], others)
+    if accesses[lead] is Access.VECTOR and (whole_packs or (not outer and row.extent > 8 * width)):
+        return width, accesses
+    return 1, space.accesses(1, [row], others)
+
+
+def _outer_packing(
+    space: Space, lead: int, width: int, kept: Sequence[Axis], reduced: Sequence[Axis]
+) -> tuple[int, list[Access]]:
+    row, *others = *kept, *reduced
+    accesses = space.accesses(width, [row], others)
+    if accesses[lead] is Access.VECTOR and row.extent % width == 0:
+        return width, accesses
+    return 1, space.accesses(1, [row], others)
+
+
+def _inner_work(results: int, packs: int, unroll: int, resident_blocks: int) -> _Work:
+    """Few threads to a result save on combining, but the device must be filled and the loads coalesced."""
+    enough = max(packs // (unroll * _SWEEPS), resident_blocks * _THREADS // results)
+    threads = min(ceil_power_of_two(min(enough, ceil_div(packs, unroll))), _THREADS)
+    rows = _THREADS // threads
+    return _Work((threads, rows, 1), ceil_div(results, rows), ceil_div(packs, threads))
+
+
+def _outer_work(packs: int, terms: int, unroll: int) -> _Work:
+    rows = max(min(_THREADS // min(packs, _OUTER_COLUMNS), terms // (unroll * _SWEEPS)), 1)
+    columns = min(packs, _THREADS // rows)
+    if columns > _OUTER_COLUMNS:
+        columns -= columns % _OUTER_COLUMNS
+    return _Work((columns, rows, 1), ceil_div(packs, columns), ceil_div(terms, rows))

@@ -1,0 +1,84 @@
+"""Plans the launch of an elementwise program that reads across its result's memory order (transpose.cuh)."""
+
+from collections.abc import Sequence
+
+from dlbridge.kernels import render
+from dlbridge.kernels.iteration import Access, Axis, Space, ceil_div, ceil_power_of_two, size
+from dlbridge.kernels.plan import Launch
+from dlbridge.kernels.program import Program
+
+_THREADS = 256
+_TILE_BYTES = 16384
+_MOST_TILE_ELEMENTS = 4096
+_FEWEST_TILE_ELEMENTS = 256  # a smaller matrix is gathered through the cache instead
+_MOST_CHANNELS = 4  # a tile spans an axis this short exactly
+
+
+def transpose_launch(program: Program, axes: Sequence[Axis]) -> Launch | None:
+    """None if no input gains from tiling. `axes` are in the result's order, so the first is the columns."""
+    space, columns = program.space, axes[0]
+    innermost = {array: min(axes, key=lambda axis: axis.closeness(array)) for array in program.loads}
+    crossing = [array for array, axis in innermost.items() if axis is not columns and columns.strides[array]]
+    if not crossing:
+        return None
+    rows = innermost[max(crossing, key=program.footprint)]
+    staged = [array for array in crossing if innermost[array] is rows]
+    staged_bytes = sum(space.buffers[array].dtype.itemsize for array in staged)
+    elements = min(_TILE_BYTES // ceil_power_of_two(staged_bytes), _MOST_TILE_ELEMENTS)
+    if min(elements, size([columns, rows])) < _FEWEST_TILE_ELEMENTS:
+        return None
+
+    if columns.extent < rows.extent:
+        tile_columns, tile_rows = _tile_sides(columns.extent, rows.extent, elements)
+    else:
+        tile_rows, tile_columns = _tile_sides(rows.extent, columns.extent, elements)
+    batch = [axis for axis in axes if axis is not columns and axis is not rows] or [space.unit_axis()]
+    width, accesses = _packing(space, program.outputs, columns, tile_columns, rows, batch)
+    staged_width, staged_accesses = _packing(space, staged, rows, tile_rows, columns, batch)
+    for array in staged:
+        accesses[array] = staged_accesses[array]
+
+    constants = {
+        "kThreads": _THREADS,
+        "kRank": len(batch),
+        "kWidth": width,
+        "kStagedWidth": staged_width,
+        "kTileColumns": tile_columns,
+        "kTileRows": tile_rows,
+    }
+    function, operands = render.load_program("transpose", program, accesses, constants, staged)
+    across, down = ceil_div(columns.extent, tile_columns), ceil_div(rows.extent, tile_rows)
+    tiling = (
+        space.pack_divisor(across)
+        + space.pack_divisor(down)
+        + space.pack(columns.extent, rows.extent, *columns.strides, *rows.strides)
+        + space.pack_axes(batch)
+    )
+    grid = (across * down * size(batch), 1, 1)
+    return Launch(program.name, function, grid, (_THREADS, 1, 1), [*operands, tiling])
+
+
+def _tile_sides(shorter: int, longer: int, elements: int) -> tuple[int, int]:
+    """A tile of about `elements` for a matrix with these sides, from a small set so that variants are few."""
+    square = 1 << (elements.bit_length() - 1) // 2
+    short_side = shorter if shorter <= _MOST_CHANNELS else min(ceil_power_of_two(shorter), square)
+    long_side = elements // ceil_power_of_two(short_side)
+    while long_side > max(square, 2 * longer):
+        long_side //= 2
+    return short_side, long_side
+
+
+def _packing(
+    space: Space, arrays: Sequence[int], fast: Axis, tile_side: int, slow: Axis, batch: Sequence[Axis]
+) -> tuple[int, list[Access]]:
+    """The pack width for walking a tile along `fast`, and each array's access. Only `arrays` must vectorize."""
+    width = space.widest_pack(arrays)
+    if fast.extent % width == 0 and tile_side % width == 0:
+        along, others = [fast], [slow, *batch]
+    else:
+        along, others = [fast, slow], list(batch)
+    accesses = space.accesses(width, along, others)
+    whole_packs = len(along) == 1 or (tile_side == fast.extent and size(along) % width == 0)
+    if whole_packs and all(accesses[array] is Access.VECTOR for array in arrays):
+        return width, accesses
+    return 1, space.accesses(1, along, others)
