@@ -18,7 +18,7 @@ _MARKERS = (
 )
 
 
-def _make_harness():
+def make_harness():
     import torch
 
     if torch.cuda.is_available():
@@ -36,7 +36,7 @@ def pytest_configure(config):
     for marker in _MARKERS:
         config.addinivalue_line("markers", marker)
     # Before collection, because adapters look up their framework's functions once.
-    config.stash[_HARNESS] = _make_harness()
+    config.stash[_HARNESS] = make_harness()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -121,9 +121,9 @@ class Harness(abc.ABC):
         return stream if isinstance(stream, int) else stream.__cuda_stream__()[1]
 
     @contextmanager
-    def capture(self, framework, blocking=False):
-        """Capture a graph as that framework does, with a new stream as its current one."""
-        graph = Graph(self.stream(framework, blocking=blocking))
+    def capture(self, framework, blocking=False, stream=None):
+        """Capture a graph as that framework does, with `stream` or a new one as its current stream."""
+        graph = Graph(stream or self.stream(framework, blocking=blocking))
         with self._capturing(framework, graph):
             yield graph
 

@@ -32,6 +32,7 @@ extern "C" __global__ void gate(volatile int* flags) {
 }
 """
 _GATES = 4096
+_STOCK_BYTES = 1 << 18
 
 
 class _Gates:
@@ -71,6 +72,15 @@ class DeviceHarness(Harness):
         self._warm_up()
 
     def stream(self, framework, device=0, blocking=False):
+        stream = self._new_stream(framework, device, blocking)
+        with self.using(stream):  # stock the stream's pool, so that no cudaMalloc meets a closed gate
+            if framework == "torch":
+                torch.empty(_STOCK_BYTES, dtype=torch.uint8, device=torch.device("cuda", device))
+            else:
+                self._cupy_alloc(_STOCK_BYTES, device)
+        return stream
+
+    def _new_stream(self, framework, device, blocking):
         if framework == "torch" and not blocking:
             return torch.cuda.Stream(device)
         with cupy.cuda.Device(device):

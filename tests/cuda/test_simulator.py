@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from cuda_harness import View
 from simulator.errors import Status
+from simulator.streams import CaptureMode
 
 from dlbridge import driver
 from dlbridge.kernels import compiler
@@ -321,10 +322,13 @@ class TestDriverRules:
             status_of("cuEventRecord", event, 0)
 
     def test_query_ends_a_global_capture_unless_the_thread_is_relaxed(self, cuda):
-        event, mode = record(cuda, 0), ctypes.byref(ctypes.c_int(2))
+        def query(mode):
+            with driver.on_device(0):  # which puts the mode back
+                driver.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(ctypes.c_int(mode)))
+                return driver.library().cuEventQuery(event)
+
+        event = record(cuda, 0)
         with cuda.capture("torch"):
-            status_of("cuThreadExchangeStreamCaptureMode", mode)
-            assert status_of("cuEventQuery", event) == 0
-            status_of("cuThreadExchangeStreamCaptureMode", mode)
+            assert query(CaptureMode.RELAXED) == 0
         with cuda.expect_fault("UNSUPPORTED"), cuda.capture("torch"):
-            status_of("cuEventQuery", event)
+            query(CaptureMode.GLOBAL)

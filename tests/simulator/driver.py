@@ -165,23 +165,41 @@ class Driver:
         mode[0], thread.capture_mode = thread.capture_mode, CaptureMode(mode[0])
 
     @_takes(_AddressOut, c_size_t, _Address)
-    def cuMemAllocAsync(self, pointer, nbytes, stream):
-        pool = self._machine.pools["driver"]
-        pointer[0] = pool.allocate(nbytes, self._machine.stream(stream)) if nbytes else None
+    def cuMemAllocAsync(self, pointer, nbytes, handle):
+        stream = self._allocator_stream(handle)
+        pointer[0] = self._machine.pools["driver"].allocate(nbytes, stream) if nbytes else None
 
     @_takes(_Address, _Address)
     def cuMemFreeAsync(self, pointer, handle):
-        pool, stream = self._machine.pools["driver"], self._machine.stream(handle)
-        for capture in stream.conflicting_captures:
-            capture.fail(Status.STREAM_CAPTURE_IMPLICIT, "a free on the legacy stream during a capture")
+        pool, stream = self._machine.pools["driver"], self._allocator_stream(handle)
         if stream.capture and pointer in pool.live and not pool.live[pointer].capture:
             raise Fault(Status.INVALID_VALUE, "a capture freed memory that was allocated outside it")
         pool.free(pointer, stream)
 
+    def _allocator_stream(self, handle):
+        stream = self._machine.stream(handle)
+        stream.check_usable()
+        if not stream.capture:
+            self._machine.check_safe_during_capture("use of the stream-ordered allocator")
+        return stream
+
     @_takes(_Address, _Address, c_size_t, _Address)
     def cuMemcpyAsync(self, destination, source, nbytes, stream):
-        if nbytes and self._machine.copy(destination, source, nbytes, self._machine.stream(stream)):
+        machine = self._machine
+        blocks = [block for pointer in (destination, source) if (block := machine.arena.find(pointer))]
+        between_devices = len({block.device for block in blocks if block.kind == "device"}) == 2
+        if between_devices and any(block.pointer in machine.pools["driver"].live for block in blocks):
+            raise Fault(Status.INVALID_VALUE, "stream-ordered memory needs a peer copy to change device")
+        if machine.copy(destination, source, nbytes, machine.stream(stream)):
             self.calls.append(HOST_WAIT)
+
+    @_takes(_Address, _Address, _Address, _Address, c_size_t, _Address)
+    def cuMemcpyPeerAsync(self, destination, destination_context, source, source_context, nbytes, stream):
+        machine = self._machine
+        for pointer, context in ((destination, destination_context), (source, source_context)):
+            if machine.arena.find(pointer).device != machine.get(context, Context).device:
+                raise Fault(Status.INVALID_VALUE, f"{pointer:#x} is not in the context given with it")
+        machine.copy(destination, source, nbytes, machine.stream(stream))
 
     @_takes(_IntOut, c_int, c_uint64)
     def cuPointerGetAttribute(self, value, attribute, pointer):

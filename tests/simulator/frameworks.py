@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import threading
+import types
 from contextlib import contextmanager
 from ctypes import c_char_p, c_int, c_void_p, py_object
 
@@ -19,8 +20,8 @@ _CurrentWorkStream = ctypes.CFUNCTYPE(c_int, c_int, c_int, ctypes.POINTER(c_void
 _Import = ctypes.PYFUNCTYPE(c_int, c_void_p, c_void_p)
 
 
-def _python_api(name, *types):
-    return ctypes.PYFUNCTYPE(*types)((name, ctypes.pythonapi))
+def _python_api(name, *signature):
+    return ctypes.PYFUNCTYPE(*signature)((name, ctypes.pythonapi))
 
 
 _capsule_pointer = _python_api("PyCapsule_GetPointer", c_void_p, py_object, c_char_p)
@@ -67,7 +68,7 @@ class Owner:
 
 
 class FrameworkStream:
-    """Stands for torch.cuda.Stream and cupy.cuda.Stream. A `device_id` of -1 is any device."""
+    """Stands for torch.cuda.Stream and cupy.cuda.Stream."""
 
     def __init__(self, framework, handle, device_id, owner=None):
         self.framework = framework
@@ -94,7 +95,7 @@ class Framework:
         self.pool = machine.pools[name]
         self._machine = machine
         self._thread = threading.local()
-        self._default_stream = FrameworkStream(self, 0, -1)
+        self._default_streams = [FrameworkStream(self, 0, context.device) for context in machine.contexts]
 
     @property
     def entered(self):
@@ -106,8 +107,8 @@ class Framework:
 
     def current_stream(self, device_id=-1):
         device_id = self.current_device() if device_id == -1 else device_id
-        on_device = (stream for stream in reversed(self.entered) if stream.device_id in (device_id, -1))
-        return next(on_device, self._default_stream)
+        on_device = (stream for stream in reversed(self.entered) if stream.device_id == device_id)
+        return next(on_device, self._default_streams[device_id])
 
     def _create_stream(self, device, blocking):
         return self._machine.add(Stream(self._machine.contexts[device], blocking))
@@ -175,7 +176,11 @@ class Torch(Framework):
         return self.current_device() if index is None else index
 
     def _current_work_stream(self, device_type, device_id, stream):
-        stream[0] = self.current_stream(device_id).ptr if device_type == _CUDA else None
+        try:
+            stream[0] = self.current_stream(device_id).ptr if device_type == _CUDA else None
+        except IndexError:  # ctypes would print it and carry on
+            self._machine.faults.append(f"torch was asked for the current stream of cuda:{device_id}")
+            stream[0] = None
         return 0
 
     def _empty_strided(self, *arguments, **keywords):
@@ -205,7 +210,7 @@ class Cupy(Framework):
     def install(self):
         cupy.cuda.get_current_stream = self.current_stream
         cupy.cuda.Stream.from_external = self._from_external
-        cupy.cuda.runtime.getDevice = cupy.cuda.get_device_id = self.current_device
+        cupy.cuda.PythonFunctionAllocator = self._function_allocator
         cupy.cuda.set_allocator(self._malloc)
 
     def new_stream(self, device, blocking):
@@ -230,6 +235,18 @@ class Cupy(Framework):
         return FrameworkStream(self, stream.__cuda_stream__()[1], self.current_device(), stream)
 
     def _malloc(self, nbytes):
+        # Unlike torch's, CuPy's pool grows with no regard for a capture, and it may always have to grow.
+        with self._machine.locked():
+            self._machine.check_safe_during_capture("cudaMalloc by CuPy's pool")
         device = self.current_device()
         pointer, owner = self._allocate_owned(nbytes, device)
         return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(pointer, nbytes, owner, device), 0)
+
+    def _function_allocator(self, allocate, free):
+        def malloc(nbytes):
+            device = self.current_device()
+            pointer = allocate(nbytes, device) if nbytes else 0
+            owner = Owner(self._machine, lambda: free(pointer, device)) if pointer else None
+            return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(pointer, nbytes, owner, device), 0)
+
+        return types.SimpleNamespace(malloc=malloc)

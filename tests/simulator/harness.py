@@ -74,7 +74,7 @@ class SimulatedHarness(Harness):
         return self._frameworks[framework].new_stream(device, blocking)
 
     def per_thread_stream(self):
-        return FrameworkStream(self._frameworks["cupy"], PER_THREAD, -1)
+        return FrameworkStream(self._frameworks["cupy"], PER_THREAD, 0)
 
     def current_stream(self, framework, device=0):
         return self._frameworks[framework].current_stream(device)

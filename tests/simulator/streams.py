@@ -64,9 +64,12 @@ class Stream:
         context.busy_streams.add(self)
         return self.frontier
 
-    def _next_dependencies(self):
+    def check_usable(self):
         for capture in self.conflicting_captures:
             capture.fail(Status.STREAM_CAPTURE_IMPLICIT, "legacy stream used while a blocking one captures")
+
+    def _next_dependencies(self):
+        self.check_usable()
         if not self.capture:
             return self._ordered_frontier()
         self.capture.check_valid()
