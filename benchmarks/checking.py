@@ -1,0 +1,50 @@
+"""Whether a route's result is the right one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from dlbridge.benchmarks import arrays
+from dlbridge.benchmarks.case import Case
+
+_LEAST_TOLERANCE, _TOLERANCE_IN_EPSILONS = 1e-4, 4
+
+
+class Answer:
+    """What NumPy makes of a case's operands."""
+
+    def __init__(self, case: Case, contents: Mapping[str, NDArray[Any]]) -> None:
+        inputs = {name: arrays.view(contents[name], operand) for name, operand in case.operands.items()}
+        inputs.pop("out", None)
+        bytes_read = sum(values.nbytes for values in inputs.values())
+        if not case.exact:
+            inputs = {name: _widened(values) for name, values in inputs.items()}
+        self._values = np.asarray(eval(case.expected, {"np": np, **case.helpers, **inputs}))
+        self._dtype = self._values.dtype if case.exact else arrays.numpy_dtype(case.work.dtype)
+        self._allowed_error = 0.0
+        if not case.exact:
+            epsilon = float(ml_dtypes.finfo(self._dtype).eps)
+            tolerance = max(_LEAST_TOLERANCE, _TOLERANCE_IN_EPSILONS * epsilon)
+            self._allowed_error = tolerance * _largest_magnitude(self._values)
+        self.bytes_moved = bytes_read + self._values.size * self._dtype.itemsize
+
+    def objection(self, result: object) -> str | None:
+        values = arrays.values_of(result)
+        if (values.shape, values.dtype) != (self._values.shape, self._dtype):
+            return f"{values.dtype}{list(values.shape)}, not {self._dtype}{list(self._values.shape)}"
+        if not self._allowed_error:
+            return None if np.array_equal(values, self._values) else "values differ"
+        error = _largest_magnitude(_widened(values) - self._values)
+        return None if error <= self._allowed_error else f"values off by {error:.2g}"
+
+
+def _widened(values: NDArray[Any]) -> NDArray[Any]:
+    return values.astype(np.float32) if values.itemsize < 4 else values
+
+
+def _largest_magnitude(values: NDArray[Any]) -> float:
+    """NaN if there is one."""
+    return float(np.maximum(values.max(), -values.min()))

@@ -1,0 +1,45 @@
+"""Five elementwise ops as one function."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from dlbridge.benchmarks import compute
+from dlbridge.benchmarks.arrays import matrix
+from dlbridge.benchmarks.case import Case, Route, ours
+from dlbridge.benchmarks.options import Options
+from dlbridge.benchmarks.results import Work
+
+_CALL = "function(x, y, z)"
+_CUPY_FUSE = Route("cupy.fuse", _CALL, setup="function = cupy.fuse(five_ops)", operands_in="cupy")
+# Specialised to each row's shapes, which is its fastest form.
+_TORCH_COMPILE = Route(
+    "torch.compile",
+    _CALL,
+    setup="torch.compiler.reset(); function = torch.compile(five_ops, fullgraph=True, dynamic=False)",
+    operands_in="torch",
+)
+
+
+def five_ops(x: Any, y: Any, z: Any) -> Any:
+    return (x * y + z) * (x - y) + z
+
+
+def cases(options: Options, device: str, dtype: str) -> Iterator[Case]:
+    peers = compute.peers(options, device)
+    if not peers:
+        return
+    routes = [ours(_CALL, "function = db.fuse(five_ops)")]
+    routes.append(Route(f"eager {peers[0]}", _CALL, setup="function = five_ops", operands_in=peers[0]))
+    if device == "cuda":
+        routes += [_CUPY_FUSE] if options.quick else [_CUPY_FUSE, _TORCH_COMPILE]
+    for size in options.small_and_large(device):
+        for layout in options.layouts or ["contiguous"]:
+            plain, last = (matrix(peers[0], device, dtype, size, each) for each in ("contiguous", layout))
+            yield compute.case(
+                Work("fused", "five ops", device, dtype, layout, size),
+                {"x": plain, "y": plain, "z": last},
+                tuple(routes),
+                "five_ops(x, y, z)",
+                quick=True,
+                helpers={"five_ops": five_ops},
+            )

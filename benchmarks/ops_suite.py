@@ -1,0 +1,166 @@
+"""Eager ops: each family beside the frameworks' own, and the cost of a call in each way that it is made."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from dlbridge.benchmarks import bare_launch, compute, libraries
+from dlbridge.benchmarks.arrays import Operand, matrix, matrix_shape
+from dlbridge.benchmarks.case import Case, Route, ours, stock
+from dlbridge.benchmarks.options import LAYOUTS, SMALL, Options
+from dlbridge.benchmarks.results import Work
+
+_PLAIN, _BOTH_ORDERS = ("contiguous",), ("contiguous", "transposed")
+_MATMUL_COLUMNS = 200
+_CHANNELS = (3, 48)  # of an image, and of a feature map
+
+
+class _Op(NamedTuple):
+    name: str
+    ours: str
+    torch: str
+    numpy: str  # {xp} is NumPy or CuPy
+    layouts: tuple[str, ...] = _PLAIN  # of the last matrix operand
+    exact: bool = False
+    quick: bool = False
+
+
+_TRANSPOSING_COPY = _Op(
+    "copy to C order", "db.copy(x, layout='C')", "x.contiguous()", "{xp}.ascontiguousarray(x)",
+    ("transposed", "sliced"), exact=True, quick=True,
+)  # fmt: skip
+_OPS = (
+    _Op("add", "db.add(x, y)", "torch.add(x, y)", "{xp}.add(x, y)", LAYOUTS, quick=True),
+    _Op("multiply by a number", "db.multiply(x, 1.5)", "torch.mul(x, 1.5)", "{xp}.multiply(x, 1.5)"),
+    _Op("exp", "db.exp(x)", "torch.exp(x)", "{xp}.exp(x)"),
+    _Op("astype", "db.astype(x, '{other}')", "x.to(torch.{other})", "x.astype('{other}')", exact=True),
+    _Op("copy", "db.copy(x)", "x.clone()", "x.copy()", exact=True),
+    _TRANSPOSING_COPY,
+    _Op("sum, inner axis", "db.sum(x, axis=1)", "x.sum(1)", "x.sum(1)", (*_BOTH_ORDERS, "sliced")),
+    _Op("sum, outer axis", "db.sum(x, axis=0)", "x.sum(0)", "x.sum(0)"),
+    _Op("sum, whole", "db.sum(x)", "x.sum()", "x.sum()", quick=True),
+    _Op("max, inner axis", "db.max(x, axis=1)", "x.amax(1)", "x.max(1)", exact=True),
+    _Op("softmax", "db.softmax(x, axis=1)", "torch.softmax(x, 1)", "softmax({xp}, x)", _BOTH_ORDERS),
+    _Op(
+        "cross_entropy", "db.cross_entropy(x, labels)", "torch.nn.functional.cross_entropy(x, labels)",
+        "cross_entropy({xp}, x, labels)",
+    ),
+    _Op("matmul", "db.matmul(x, weights)", "torch.matmul(x, weights)", "{xp}.matmul(x, weights)"),
+)  # fmt: skip
+
+
+def _softmax(xp: Any, x: Any) -> Any:
+    scaled = xp.exp(x - x.max(1, keepdims=True))
+    scaled /= scaled.sum(1, keepdims=True)
+    return scaled
+
+
+def _cross_entropy(xp: Any, x: Any, labels: Any) -> Any:
+    shifted = x - x.max(1, keepdims=True)
+    return (xp.log(xp.exp(shifted).sum(1)) - shifted[xp.arange(len(x)), labels]).mean()
+
+
+def cases(options: Options, device: str, dtype: str) -> Iterator[Case]:
+    frameworks = compute.frameworks(options, device)
+    if not frameworks:
+        return
+    for size in options.sizes_or(SMALL):
+        yield from _ways_to_call(frameworks, device, dtype, size)
+    for size in options.small_and_large(device):
+        for op in _OPS:
+            for layout in op.layouts:
+                work = Work("ops", op.name, device, dtype, layout, size)
+                yield _family_case(op, work, _operands(op, work, frameworks[0]), options)
+        yield from _channel_moves(options, frameworks[0], device, dtype, size)
+        yield _gradient(device, dtype, size)
+
+
+def _operands(op: _Op, work: Work, holder: str) -> dict[str, Operand]:
+    plain = matrix(holder, work.device, work.dtype, work.size)
+    laid_out = matrix(holder, work.device, work.dtype, work.size, work.layout)
+    rows, columns = matrix_shape(work.size)
+    second_operands = {
+        "y": laid_out,
+        "labels": Operand(holder, work.device, "int64", (rows,), classes=columns),
+        "weights": dataclasses.replace(plain, shape=(columns, min(columns, _MATMUL_COLUMNS))),
+    }
+    used = {name: operand for name, operand in second_operands.items() if f", {name})" in op.ours}
+    return {"x": plain if used else laid_out, **used}
+
+
+def _family_case(op: _Op, work: Work, operands: dict[str, Operand], options: Options) -> Case:
+    def written_for(framework: str, template: str) -> str:
+        other = "float32" if work.dtype == "float16" else "float16"
+        return template.format(xp="np" if framework == "numpy" else framework, other=other)
+
+    peers = (
+        Route(peer, written_for(peer, op.torch if peer == "torch" else op.numpy), operands_in=peer)
+        for peer in compute.peers(options, work.device)
+    )
+    return compute.case(
+        work,
+        operands,
+        (ours(written_for("dlbridge", op.ours)), *peers),
+        written_for("numpy", op.numpy),
+        exact=op.exact,
+        memory_bound="weights" not in operands,
+        quick=op.quick and work.layout == op.layouts[0],
+        helpers={"softmax": _softmax, "cross_entropy": _cross_entropy},
+    )
+
+
+def _channel_moves(options: Options, holder: str, device: str, dtype: str, size: int) -> Iterator[Case]:
+    for channels in _CHANNELS:
+        side = min(max(math.isqrt(size // channels // 2), 2), 224 if channels == 3 else 56)
+        batch = max(size // (channels * side * side), 1)
+        moves = {
+            "NCHW to NHWC": ((batch, channels, side, side), (0, 2, 3, 1)),
+            "NHWC to NCHW": ((batch, side, side, channels), (0, 3, 1, 2)),
+        }
+        for name, (shape, axes) in moves.items():
+            work = Work("ops", f"{name}, C={channels}", device, dtype, "transposed", size)
+            operands = {"x": Operand(holder, device, dtype, shape, axes)}
+            yield _family_case(_TRANSPOSING_COPY._replace(quick=False), work, operands, options)
+
+
+def _gradient(device: str, dtype: str, size: int) -> Case:
+    plain = matrix("torch", device, dtype, size)
+    both_passes = "torch.autograd.grad({}(x, y), x, g)[0]"
+    return compute.case(
+        Work("ops", "multiply and its gradient", device, dtype, "contiguous", size),
+        {"x": dataclasses.replace(plain, requires_grad=True), "y": plain, "g": plain},
+        (ours(both_passes.format("db.multiply")), Route("torch", both_passes.format("torch.mul"))),
+        "g * y",
+        memory_bound=False,
+    )
+
+
+def _ways_to_call(frameworks: list[str], device: str, dtype: str, size: int) -> Iterator[Case]:
+    def add(name: str, holders: dict[str, str], *routes: Route) -> Case:
+        return compute.case(
+            Work("ops", name, device, dtype, "contiguous", size),
+            {variable: matrix(holder, device, dtype, size) for variable, holder in holders.items()},
+            routes,
+            "x + y",
+            quick=True,
+        )
+
+    aliases = {module: alias for alias, module in libraries.ALIASES.items()}
+    for holder in frameworks:
+        xp, pair = aliases[holder], dict.fromkeys("xy", holder)
+        floor = bare_launch.routes(device, dtype, size)
+        yield add(f"add, {holder}", pair, ours("db.add(x, y)"), stock(f"{xp}.add(x, y)"))
+        yield add(
+            f"add with out=, {holder}", {**pair, "out": holder},
+            ours("db.add(x, y, out=out)"), stock(f"{xp}.add(x, y, out=out)"), *floor,
+        )  # fmt: skip
+    for first, second in itertools.permutations(frameworks, 2):
+        xp = aliases[first]
+        yield add(
+            f"add, {first} and {second}", {"x": first, "y": second},
+            ours("db.add(x, y)"), stock(f"{xp}.add(x, {xp}.from_dlpack(y))"),
+        )  # fmt: skip
+    peer = Route(frameworks[0], "x + y", operands_in=frameworks[0])
+    yield add("Tensor + Tensor", dict.fromkeys("xy", "Tensor"), ours("x + y"), peer)

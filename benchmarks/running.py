@@ -1,0 +1,81 @@
+"""Choosing the cases that the options ask for, and running them."""
+
+import dataclasses
+import datetime
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+
+from dlbridge import driver
+from dlbridge.benchmarks import (
+    environment,
+    exchange_suite,
+    fused_suite,
+    gpu,
+    kernels_suite,
+    libraries,
+    measuring,
+    ops_suite,
+)
+from dlbridge.benchmarks.case import Case
+from dlbridge.benchmarks.errors import UsageError
+from dlbridge.benchmarks.options import DEVICES, FRAMEWORKS, Options
+from dlbridge.benchmarks.results import Run
+
+_SUITES = {
+    "exchange": exchange_suite.cases,
+    "ops": ops_suite.cases,
+    "kernels": kernels_suite.cases,
+    "fused": fused_suite.cases,
+}
+
+
+def wanted_cases(options: Options, devices: Iterable[str]) -> Iterator[Case]:
+    """The cases that the options ask for, whether or not they can run here."""
+    left_out = set(FRAMEWORKS) - set(options.chosen_frameworks)
+    dtypes = options.dtypes or ["float32"]
+    for suite, device, dtype in itertools.product(options.suites or _SUITES, devices, dtypes):
+        for case in _SUITES[suite](options, device, dtype):
+            in_effort = case.quick or not options.quick or options.matches
+            if in_effort and options.picks(case.work) and left_out.isdisjoint(dict(case.frameworks)):
+                routes = tuple(route for route in case.routes if route.operands_in not in left_out)
+                yield dataclasses.replace(case, routes=routes)
+
+
+def _runnable_cases(options: Options) -> list[Case]:
+    present = DEVICES if options.devices != ("cpu",) and gpu.is_present() else ("cpu",)
+    if not set(options.devices) <= set(present):
+        raise UsageError("there is no CUDA device to measure; `dlbridge info` says what is missing")
+    for framework in options.frameworks:
+        if not libraries.is_installed(framework):
+            raise UsageError(f"{framework} is not installed; {environment.how_to_install(framework)}")
+    cases = [
+        case
+        for case in wanted_cases(options, options.devices or present)
+        if all(itertools.starmap(libraries.can_use, sorted(case.frameworks)))
+    ]
+    if not cases:
+        raise UsageError("no row that can run here fits these options")
+    return cases
+
+
+def _copy_bandwidth() -> float | None:
+    try:
+        return gpu.copy_bandwidth()
+    except (RuntimeError, ImportError):  # the rows that need the device's clock will each say why
+        return None
+
+
+def run(options: Options, with_progress: Callable[[list[Case]], Iterable[Case]]) -> Run:
+    libraries.configure()
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))  # stock routes warn on every call
+        cases = _runnable_cases(options)
+        uses_gpu = any(case.work.device == "cuda" for case in cases)
+        if uses_gpu:
+            stack.enter_context(driver.on_device(gpu.DEVICE_ID))
+        rows = [measuring.measure(case, options.effort) for case in with_progress(cases)]
+        bandwidth = _copy_bandwidth() if any(row.ours.device for row in rows) else None
+    created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    return Run(created, environment.hardware(uses_gpu), environment.versions(), rows, bandwidth)

@@ -1,0 +1,7 @@
+"""`python -m dlbridge`."""
+
+import sys
+
+from dlbridge.cli import main
+
+sys.exit(main())
