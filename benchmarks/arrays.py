@@ -30,7 +30,7 @@ class Operand:
 
 
 def matrix_shape(size: int) -> tuple[int, int]:
-    """Nearly square, with about `size` elements. Rows are whole 16-byte vectors, and neither extent is 2^n."""
+    """Nearly square, with about `size` elements in rows of whole vectors. No extent is a power of two."""
     columns = 8 * max(math.isqrt(size) // 8 | 1, 3)
     return max(size // columns | 1, 3), columns
 

@@ -1,4 +1,4 @@
-"""The floor for a launch from Python: cuLaunchKernel from cuda-bindings, with its arguments packed beforehand."""
+"""The floor for a launch from Python: cuda-bindings' cuLaunchKernel, with arguments packed beforehand."""
 
 import ctypes
 import math
@@ -34,7 +34,7 @@ def prepare(x: object, y: object, out: object, count: int) -> tuple[Any, Any, in
 
 
 def routes(device: str, dtype: str, size: int) -> tuple[Route, ...]:
-    """For a case that writes x + y to `out`. None where the kernel does not fit, or its launch is not the cost."""
+    """For a case that writes x + y to `out`, if the kernel fits it and the launch is the cost."""
     if device != "cuda" or dtype != "float32" or is_large(size):
         return ()
     count, blocks = geometry(size)

@@ -1,5 +1,6 @@
 """Whether a route's result is the right one."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from dlbridge.benchmarks import arrays
 from dlbridge.benchmarks.case import Case
 
 _LEAST_TOLERANCE, _TOLERANCE_IN_EPSILONS = 1e-4, 4
+_ERROR_PER_TERM = 1e-6
 
 
 class Answer:
@@ -29,6 +31,8 @@ class Answer:
             epsilon = float(ml_dtypes.finfo(self._dtype).eps)
             tolerance = max(_LEAST_TOLERANCE, _TOLERANCE_IN_EPSILONS * epsilon)
             self._allowed_error = tolerance * _largest_magnitude(self._values)
+            # The terms of a long sum may cancel, and their rounding errors do not.
+            self._allowed_error += _ERROR_PER_TERM * math.sqrt(inputs["x"].size / self._values.size)
         self.bytes_moved = bytes_read + self._values.size * self._dtype.itemsize
 
     def objection(self, result: object) -> str | None:

@@ -1,4 +1,4 @@
-"""`dlbridge demo`: a batch of images goes from torch to another framework, is normalised there, and comes back."""
+"""`dlbridge demo`: a batch of torch images is normalised in another framework, and comes back."""
 
 import itertools
 from contextlib import nullcontext

@@ -79,7 +79,8 @@ def _stock_routes(producer: str, consumer: str, dtype: str) -> Iterator[Route]:
     if (producer, consumer) == ("buffer", "numpy"):
         yield stock(source)
     else:
-        yield Route(_IMPORTS[consumer].partition("(")[0], _IMPORTS[consumer].format(source))
+        name = _IMPORTS[consumer].partition("(")[0].replace(".experimental.dlpack.", " ")
+        yield Route(name, _IMPORTS[consumer].format(source))
     if shortcut := _SHORTCUTS.get((producer, consumer)):
         statement = shortcut.format(dtype=dtype)
         yield Route(statement if statement.startswith("x.") else statement.partition("(")[0], statement)

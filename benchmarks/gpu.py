@@ -67,7 +67,7 @@ def _hold(seconds: float) -> None:
 
 
 def device_seconds(enqueue: Callable[[], object], host_seconds: float) -> float:
-    """Time what `enqueue` launches. The stream is held while it does, so the device never waits for the host."""
+    """Time what `enqueue` launches. The stream is held meanwhile, so the device never waits for the host."""
     start, end = _events()
     _hold(host_seconds + _HOLD_MARGIN_SECONDS)
     driver.call("cuEventRecord", start, _STREAM)

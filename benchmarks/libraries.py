@@ -7,6 +7,7 @@ import os
 from typing import Any
 
 from dlbridge import registry
+from dlbridge.benchmarks.errors import describe
 
 ALIASES = {
     "db": "dlbridge",
@@ -29,7 +30,7 @@ class Absent(Exception):
 
 
 def configure() -> None:
-    """Keep frameworks from taking the GPU's memory, or working in the background. Call before importing them."""
+    """Keep frameworks from hoarding GPU memory or working in the background. Call before importing them."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -78,8 +79,3 @@ def can_use(framework: str, device: str) -> bool:
         return False
     except (Absent, RuntimeError):
         return False
-
-
-def describe(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from dlbridge.benchmarks import arrays, gpu, libraries, timing
 from dlbridge.benchmarks.case import Case, Route
 from dlbridge.benchmarks.checking import Answer
+from dlbridge.benchmarks.errors import describe
 from dlbridge.benchmarks.options import Effort
 from dlbridge.benchmarks.results import Measurement, Row, Status
 
@@ -26,7 +27,7 @@ def measure(case: Case, effort: Effort) -> Row:
         with case.context():
             return _measure(case, effort)
     except Exception as error:
-        return Row(case.work, _untimed(case.routes[0], "failed", libraries.describe(error)), [])
+        return Row(case.work, _untimed(case.routes[0], "failed", describe(error)), [])
 
 
 def _measure(case: Case, effort: Effort) -> Row:
@@ -48,7 +49,7 @@ def _with_times(measurement: Measurement, watch: timing.Stopwatch | None) -> Mea
     if watch is None:
         return measurement
     if watch.error:
-        return dataclasses.replace(measurement, status="failed", detail=libraries.describe(watch.error))
+        return dataclasses.replace(measurement, status="failed", detail=describe(watch.error))
     return dataclasses.replace(measurement, host=watch.host, device=watch.device)
 
 
@@ -91,7 +92,7 @@ def _try_route(
     except libraries.Absent as absence:
         return _untimed(route, "absent", str(absence)), None
     except Exception as error:
-        return _untimed(route, "failed", libraries.describe(error)), None
+        return _untimed(route, "failed", describe(error)), None
     max_calls = min(_MAX_FRESH_CALLS, math.ceil(_MAX_FRESH_BYTES / input_bytes)) if case.fresh else None
     watch = timing.Stopwatch(
         route.statement, names, list(case.operands), operands, on_gpu, case.clock, max_calls

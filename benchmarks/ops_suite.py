@@ -36,7 +36,7 @@ _OPS = (
     _Op("multiply by a number", "db.multiply(x, 1.5)", "torch.mul(x, 1.5)", "{xp}.multiply(x, 1.5)"),
     _Op("exp", "db.exp(x)", "torch.exp(x)", "{xp}.exp(x)"),
     _Op("astype", "db.astype(x, '{other}')", "x.to(torch.{other})", "x.astype('{other}')", exact=True),
-    _Op("copy", "db.copy(x)", "x.clone()", "x.copy()", exact=True),
+    _Op("copy", "db.copy(x)", "x.clone()", "x.copy('K')", exact=True),
     _TRANSPOSING_COPY,
     _Op("sum, inner axis", "db.sum(x, axis=1)", "x.sum(1)", "x.sum(1)", (*_BOTH_ORDERS, "sliced")),
     _Op("sum, outer axis", "db.sum(x, axis=0)", "x.sum(0)", "x.sum(0)"),
@@ -70,11 +70,17 @@ def cases(options: Options, device: str, dtype: str) -> Iterator[Case]:
         yield from _ways_to_call(frameworks, device, dtype, size)
     for size in options.small_and_large(device):
         for op in _OPS:
-            for layout in op.layouts:
+            for layout in _layouts(op, options):
                 work = Work("ops", op.name, device, dtype, layout, size)
                 yield _family_case(op, work, _operands(op, work, frameworks[0]), options)
         yield from _channel_moves(options, frameworks[0], device, dtype, size)
         yield _gradient(device, dtype, size)
+
+
+def _layouts(op: _Op, options: Options) -> list[str]:
+    """Any op can be asked for on a strided operand."""
+    possible = (*op.layouts, "transposed", "sliced")
+    return [layout for layout in options.layouts or op.layouts if layout in possible]
 
 
 def _operands(op: _Op, work: Work, holder: str) -> dict[str, Operand]:
@@ -87,7 +93,7 @@ def _operands(op: _Op, work: Work, holder: str) -> dict[str, Operand]:
         "weights": dataclasses.replace(plain, shape=(columns, min(columns, _MATMUL_COLUMNS))),
     }
     used = {name: operand for name, operand in second_operands.items() if f", {name})" in op.ours}
-    return {"x": plain if used else laid_out, **used}
+    return {"x": plain if "y" in used else laid_out, **used}
 
 
 def _family_case(op: _Op, work: Work, operands: dict[str, Operand], options: Options) -> Case:

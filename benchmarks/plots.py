@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -19,8 +20,12 @@ from dlbridge.benchmarks.results import ARROW, Row, Run
 _FORMATS = (".png", ".svg", ".pdf")
 _MAX_CURVE_PANELS, _COLUMNS = 6, 3
 _PANEL_INCHES = (5.2, 4.0)
-_OUR_COLOUR = "#0b5cad"
-_OTHER_COLOURS = ("#d95f02", "#1b9e77", "#7570b3", "#e7298a", "#666666")
+_COLOURS = ("#0b5cad", "#d95f02", "#1b9e77", "#7570b3", "#e7298a", "#666666")
+_LINES: dict[str, dict[str, Any]] = {
+    "ours": {"linewidth": 2.5},
+    "peer": {"linewidth": 1.3},
+    "reference": {"linewidth": 1.3, "linestyle": ":"},
+}
 _COLOURED_DOUBLINGS = 4  # the matrix's colours run from 1/16 to 16
 
 Pairs = dict[tuple[str, str], Row]
@@ -31,12 +36,15 @@ def check_format(path: Path) -> None:
         raise UsageError(f"cannot tell an image format from {path}; end its name with {', '.join(_FORMATS)}")
 
 
+def _conditions(row: Row) -> str:
+    return f"{row.work.device}, {row.work.dtype}, {row.work.layout}"
+
+
 def _curves(rows: Iterable[Row]) -> dict[str, list[Row]]:
     """Work that was timed at several sizes, those with the most sizes first."""
     groups = defaultdict(list)
     for row in sorted((row for row in rows if row.ours.timing), key=lambda row: row.work.size):
-        work = row.work
-        groups[f"{work.name}\n{work.device}, {work.dtype}, {work.layout}"].append(row)
+        groups[f"{row.work.name}\n{_conditions(row)}"].append(row)
     most = max(map(len, groups.values()), default=0)
     return dict([(title, rows) for title, rows in groups.items() if len(rows) == most][:_MAX_CURVE_PANELS])
 
@@ -47,26 +55,23 @@ def _matrices(rows: Iterable[Row]) -> dict[str, Pairs]:
     for row in sorted(rows, key=lambda row: row.work.size):
         producer, _, consumer = row.work.name.partition(ARROW)
         if consumer.isidentifier() and row.ours.timing:
-            title = f"{row.work.device}, {row.work.dtype}, {row.work.layout}"
-            matrices[title].setdefault((producer, consumer), row)
+            matrices[_conditions(row)].setdefault((producer, consumer), row)
     return {title: pairs for title, pairs in matrices.items() if len(pairs) > 1}
 
 
 def _draw_curves(axes: Axes, title: str, rows: list[Row]) -> None:
     points, roles = defaultdict(list), {}
     for row in rows:
-        for route in (row.ours, *row.others):
+        for route in row.routes:
             if route.timing:
                 points[route.name].append((row.work.size, route.timing))
                 roles[route.name] = route.role
     lines = []
     for index, (name, timed) in enumerate(points.items()):
         sizes, timings = zip(*timed, strict=True)
-        colour = _OUR_COLOUR if roles[name] == "ours" else _OTHER_COLOURS[(index - 1) % len(_OTHER_COLOURS)]
-        lines += axes.plot(
-            sizes, [timing.median for timing in timings], color=colour, marker="o", markersize=4,
-            linewidth=2.5 if roles[name] == "ours" else 1.3, linestyle=":" if roles[name] == "reference" else "-",
-        )  # fmt: skip
+        colour = _COLOURS[index % len(_COLOURS)]
+        medians = [timing.median for timing in timings]
+        lines += axes.plot(sizes, medians, color=colour, marker="o", markersize=4, **_LINES[roles[name]])
         quartiles = (
             [timing.lower_quartile for timing in timings],
             [timing.upper_quartile for timing in timings],
@@ -82,7 +87,7 @@ def _draw_curves(axes: Axes, title: str, rows: list[Row]) -> None:
         if limits[1] < 100 * limits[0]:
             set_limits(10 ** math.floor(math.log10(limits[0])), 10 ** math.ceil(math.log10(limits[1])))
     axes.grid(alpha=0.3)
-    axes.legend(lines, [wording.printable(name) for name in points], fontsize=8, loc="upper left")
+    axes.legend(lines, list(points), fontsize=8, loc="upper left")
 
 
 def _draw_matrix(axes: Axes, title: str, pairs: Pairs) -> None:
@@ -122,5 +127,5 @@ def save(run: Run, path: Path) -> None:
             _draw_curves(next(places), title, rows)
         for title, pairs in matrices.items():
             _draw_matrix(next(places), title, pairs)
-        figure.suptitle(wording.printable("; ".join(run.hardware.values())), fontsize=9)
+        figure.suptitle("; ".join(run.hardware.values()), fontsize=9)
         figure.savefig(path, dpi=110)

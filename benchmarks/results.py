@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from dlbridge.benchmarks.errors import UsageError
+from dlbridge.benchmarks.errors import UsageError, printable
 
 FORMAT, VERSION = "dlbridge-bench", 1
 ARROW = " -> "  # a plain hand-over is named "producer -> consumer"
@@ -74,6 +74,10 @@ class Row:
     bytes_moved: int | None = None  # the least that the work must read and write
 
     @property
+    def routes(self) -> tuple[Measurement, ...]:
+        return self.ours, *self.others
+
+    @property
     def is_broken(self) -> bool:
         return self.ours.status in ("failed", "wrong")
 
@@ -129,7 +133,7 @@ def _decode(kind: Any, value: object, where: str) -> Any:
     if origin is list and isinstance(value, list):
         return [_decode(arguments[0], item, f"{where}[{index}]") for index, item in enumerate(value)]
     if origin is dict and isinstance(value, dict):
-        return {key: _decode(arguments[1], item, f"{where}[{key!r}]") for key, item in value.items()}
+        return {printable(key): _decode(arguments[1], value[key], f"{where}[{key!r}]") for key in value}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         fields = {
             field.name: _decode(field.type, value.get(field.name), f"{where}.{field.name}")
@@ -140,6 +144,8 @@ def _decode(kind: Any, value: object, where: str) -> Any:
     if kind in (int, float):
         if isinstance(value, kind | int) and _SMALLEST_NUMBER <= value <= _LARGEST_NUMBER:
             return kind(value)
+    elif kind is str and isinstance(value, str):
+        return printable(value)
     elif type(value) is kind or (origin is Literal and value in arguments):
         return value
     raise ValueError(f"{where} is {'missing' if value is None else repr(value)[:40]}")

@@ -1,7 +1,7 @@
 """A run as tables."""
 
-import itertools
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -13,7 +13,7 @@ from rich.text import Text
 from dlbridge.benchmarks import wording
 from dlbridge.benchmarks.results import Measurement, Row, Run, Work
 
-_CLOSEST_ROWS = 15
+_LOWEST_PER_SECTION = 4
 _DETAIL_CHARACTERS = 300
 _LEGEND = (
     "Each row's first line is dlbridge; its size is in elements. A ratio is the other route's median time "
@@ -22,14 +22,10 @@ _LEGEND = (
 )
 
 
-def _text(text: str, style: str = "") -> Text:
-    return Text(wording.printable(text), style)
-
-
 def _table(title: str, left: Sequence[str], right: Sequence[str], last: Sequence[str] = ()) -> Table:
     table = Table(
-        title=_text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False,
-        padding=(0, 0, 0, 1),
+        title=Text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False,
+        show_edge=False, padding=(0, 0, 0, 1),
     )  # fmt: skip
     for header in (*left, *right, *last):
         is_figure = header in right
@@ -41,8 +37,8 @@ def _ratio(value: float | None, is_reference: bool = False) -> Text:
     if value is None:
         return Text()
     if is_reference:
-        return _text(f"({wording.ratio(value)})", "dim")
-    return _text(wording.ratio(value), "green" if value >= 1 else "red")
+        return Text(f"({wording.ratio(value)})", "dim")
+    return Text(wording.ratio(value), "green" if value >= 1 else "red")
 
 
 def _full_label(work: Work) -> str:
@@ -52,51 +48,51 @@ def _full_label(work: Work) -> str:
 
 def _notes(run: Run, row: Row, route: Measurement) -> Text:
     if route.status != "ok":
-        return _text(route.status, "dim" if route.status == "absent" else "bold red")
+        return Text(route.status, "dim" if route.status == "absent" else "bold red")
     if row.bytes_moved and route.timing:
         bandwidth = row.bytes_moved / route.timing.median
         if route.device and run.copy_bandwidth:
-            return _text(f"{bandwidth / run.copy_bandwidth:.0%} of copy")
-        return _text(f"{bandwidth / 1e9:.1f} GB/s")
-    return _text({True: "shared", False: "copied", None: ""}[route.shared])
+            return Text(f"{bandwidth / run.copy_bandwidth:.0%} of copy")
+        return Text(f"{bandwidth / 1e9:.1f} GB/s")
+    return Text({True: "shared", False: "copied", None: ""}[route.shared])
 
 
 def _rows_table(run: Run, title: str, rows: Iterable[Row], by_device: bool) -> Table:
     times = ["device", "+-", "host"] if by_device else ["time", "+-"]
     table = _table(title, ["work and route"], [*times, "ratio", "first"], ["notes"])
     for row in rows:
-        for route in (row.ours, *row.others):
+        for route in row.routes:
             is_ours, timing = route is row.ours, route.timing
             figures = [wording.duration(timing.median), f"{timing.spread:.0%}"] if timing else ["", ""]
             if by_device:
                 figures.append(wording.duration(route.host.median) if route.host else "")
             table.add_row(
-                _text(wording.label(row.work), "bold")
-                if is_ours
-                else Padding(_text(route.name), (0, 0, 0, 2)),
-                *map(_text, figures),
+                Text(wording.label(row.work), "bold") if is_ours else Padding(Text(route.name), (0, 0, 0, 2)),
+                *map(Text, figures),
                 _ratio(None if is_ours else row.ratio(route), route.role == "reference"),
-                _text(wording.duration(route.first_call) if route.first_call else "", "dim"),
+                Text(wording.duration(route.first_call) if route.first_call else "", "dim"),
                 _notes(run, row, route),
             )
     return table
 
 
-def _closest_table(rows: Iterable[Row]) -> Table:
-    table = _table("Lowest ratios, each against the row's fastest peer", ["work", "peer"], ["ratio"])
-    ranked = sorted((closest, _full_label(row.work)) for row in rows if (closest := row.closest_peer))
-    for (ratio, peer), label in ranked[:_CLOSEST_ROWS]:
-        table.add_row(_text(label), _text(peer), _ratio(ratio))
+def _lowest_table(sections: Iterable[list[Row]]) -> Table:
+    table = _table("Each table's lowest ratios, against the row's fastest peer", ["work", "peer"], ["ratio"])
+    for rows in sections:
+        ranked = sorted((closest, _full_label(row.work)) for row in rows if (closest := row.closest_peer))
+        for (ratio, peer), label in ranked[:_LOWEST_PER_SECTION]:
+            table.add_row(Text(label), Text(peer), _ratio(ratio))
+        table.add_section()
     return table
 
 
 def _print_faults(console: Console, rows: Iterable[Row]) -> None:
     for row in rows:
-        for route in (row.ours, *row.others):
+        for route in row.routes:
             if route.status in ("failed", "wrong"):
                 detail = textwrap.shorten(route.detail, _DETAIL_CHARACTERS)
                 line = f"{route.status}: {_full_label(row.work)}, {route.name}: {detail}"
-                console.print(_text(line, "bold red" if route is row.ours else ""))
+                console.print(Text(line, "bold red" if route is row.ours else ""))
 
 
 def _print_heading(console: Console, run: Run) -> None:
@@ -108,23 +104,18 @@ def _print_heading(console: Console, run: Run) -> None:
     if run.copy_bandwidth:
         lines.append(f"A device-to-device copy reads and writes {run.copy_bandwidth / 1e9:,.0f} GB/s.")
     for line in (*lines, _LEGEND):
-        console.print(_text(line))
+        console.print(Text(line))
 
 
 def print_run(console: Console, run: Run) -> None:
-    def section(row: Row) -> tuple[str, bool]:
-        by_device = any(route.device for route in (row.ours, *row.others))
-        clock = "device" if by_device else "host"
-        return f"{row.work.suite} on {row.work.device}, {row.work.dtype}: {clock} time per call", by_device
-
+    sections = defaultdict(list)
+    for row in run.rows:
+        clock = "device" if any(route.device for route in row.routes) else "host"
+        title = f"{row.work.suite} on {row.work.device}, {row.work.dtype}: {clock} time per call"
+        sections[title, clock == "device"].append(row)
     _print_heading(console, run)
-    order = list(dict.fromkeys(map(section, run.rows)))
-    in_order = sorted(run.rows, key=lambda row: order.index(section(row)))
-    tables = [
-        _rows_table(run, title, rows, by_device)
-        for (title, by_device), rows in itertools.groupby(in_order, section)
-    ]
-    for table in (*tables, _closest_table(run.rows)):
+    tables = [_rows_table(run, title, rows, by_device) for (title, by_device), rows in sections.items()]
+    for table in (*tables, _lowest_table(sections.values())):
         if table.row_count:
             console.print(Text(), table)
     console.print()
@@ -132,7 +123,7 @@ def print_run(console: Console, run: Run) -> None:
 
 
 def print_comparison(console: Console, run: Run, old: Run) -> None:
-    """Our times in the two runs, the largest slowdown first. Ratios to peers hold up better across machines."""
+    """Our times and ratios in the two runs, the largest slowdown first."""
     old_rows = {row.work: row for row in old.rows}
     changes = [
         (before.ours.timing.median, row.ours.timing.median, before, row)
@@ -144,8 +135,8 @@ def print_comparison(console: Console, run: Run, old: Run) -> None:
     )
     for was, now, before, row in sorted(changes, key=lambda change: change[0] / change[1]):
         table.add_row(
-            _text(_full_label(row.work)),
-            *(_text(wording.duration(seconds)) for seconds in (was, now)),
+            Text(_full_label(row.work)),
+            *(Text(wording.duration(seconds)) for seconds in (was, now)),
             _ratio(was / now),
             *(_ratio(each.closest_peer[0] if each.closest_peer else None) for each in (before, row)),
         )
@@ -153,4 +144,4 @@ def print_comparison(console: Console, run: Run, old: Run) -> None:
     if changes and (unmatched := len(run.rows) - len(changes)):
         console.print(f"Rows of this run that were not timed in both: {unmatched}.")
     if any(old.hardware.get(part, name) != name for part, name in run.hardware.items()):
-        console.print(_text(f"The old run was on other hardware: {'; '.join(old.hardware.values())}."))
+        console.print(Text(f"The old run was on other hardware: {'; '.join(old.hardware.values())}."))

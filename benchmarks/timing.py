@@ -13,7 +13,7 @@ from dlbridge.benchmarks.results import Clock, Timing
 
 _MAX_CALLS = 20_000
 # Few enough launches that the driver's queue never fills, which would make the host wait for the device.
-_MAX_GPU_CALLS = {"host": 128, "device": 16}
+_MAX_GPU_CALLS = {"host": 128, "device": 10}
 _MIN_ROUNDS = 5
 _SLOW_ROW_SAMPLES = 8  # a row whose rounds take this many samples' time for each route gets fewer rounds
 _WARM_UP_SHARE = 8
@@ -21,7 +21,7 @@ _CLOCK_RESOLUTION = 1e-9
 
 
 class Stopwatch:
-    """Runs an expression in a compiled loop. Each result is released before the next call, and on the clock."""
+    """Runs an expression in a compiled loop. Each result is released on the clock, before the next call."""
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ def _summarize(samples: Sequence[float]) -> Timing | None:
 
 
 def interleave(watches: Sequence[Stopwatch], effort: Effort) -> None:
-    """Sample each in turn, so that drift falls on all alike. One that raises keeps its error and drops out."""
+    """Sample each in turn, so that drift falls on all alike. One that raises drops out with its error."""
 
     def take_turns(first: int, calibrating: bool) -> None:
         for watch in (*watches[first:], *watches[:first]):

@@ -28,8 +28,3 @@ def label(work: Work) -> str:
     """A row's name within its suite, device and dtype."""
     layout = "" if work.layout == "contiguous" else f", {work.layout}"
     return f"{work.name}{layout} [{count(work.size)}]"
-
-
-def printable(text: str) -> str:
-    """Text from a file or an exception, with no line breaks or terminal escapes."""
-    return "".join(character if character.isprintable() else " " for character in text)

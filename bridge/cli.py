@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NoReturn
 
 import dlbridge
-from dlbridge.benchmarks import options, wording
-from dlbridge.benchmarks.errors import UsageError
+from dlbridge.benchmarks import options
+from dlbridge.benchmarks.errors import UsageError, printable
 
 _USAGE_STATUS, _INTERRUPTED_STATUS = 2, 130
 _SIZE_SUFFIXES = {"k": "e3", "M": "e6", "G": "e9"}
@@ -106,7 +106,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run(_parser().parse_args(argv))
     except (UsageError, OSError, ImportError, dlbridge.CudaError) as error:
-        print(f"dlbridge: {wording.printable(str(error))}", file=sys.stderr)
+        print(f"dlbridge: {printable(str(error))}", file=sys.stderr)
         return _USAGE_STATUS
     except KeyboardInterrupt:
         return _INTERRUPTED_STATUS
