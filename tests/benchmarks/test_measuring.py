@@ -1,0 +1,165 @@
+import dataclasses
+import itertools
+import weakref
+
+import numpy as np
+import pytest
+
+from dlbridge import driver
+from dlbridge.benchmarks import arrays, gpu, libraries, measuring, running, timing
+from dlbridge.benchmarks.case import Case, Route, ours, stock
+from dlbridge.benchmarks.options import DTYPES, LAYOUTS, SUITES, Effort, Options
+from dlbridge.benchmarks.results import Work
+
+BRIEF = Effort(rounds=2, sample_seconds=0)
+
+
+def measure(*routes, operands="x", **keywords):
+    work = Work("ops", "example", "cpu", "float32", "contiguous", 100)
+    names = dict.fromkeys(operands.split(), arrays.matrix("numpy", "cpu", "float32", 100))
+    return measuring.measure(Case(work, names, routes, **keywords), BRIEF)
+
+
+def faults(cases):
+    rows = [measuring.measure(case, BRIEF) for case in cases]
+    assert rows
+    routes = ((row.work, route) for row in rows for route in row.routes)
+    return [f"{work}, {x.name}: {x.detail}" for work, x in routes if x.status in ("failed", "wrong")]
+
+
+def ours_only(cases):
+    return [dataclasses.replace(case, routes=case.routes[:1]) for case in cases]
+
+
+def test_a_route_that_is_wrong_or_raises_is_reported_and_not_timed():
+    calls = itertools.count()
+    row = measure(
+        ours("x"), stock("x + 1e-6"), stock("x.astype('f8')"), stock("x[1:]"), stock("1 / 0"),
+        stock("x if next(calls) < 3 else [][0]"), stock("x.copy()"),
+        helpers={"calls": calls}, shares=True,
+    )  # fmt: skip
+    assert [route.status for route in row.routes] == ["ok", *["wrong"] * 3, "failed", "failed", "ok"]
+    assert all((route.timing is not None) == (route.status == "ok") for route in row.routes)
+    assert row.others[3].detail == "ZeroDivisionError: division by zero"
+    assert (row.ours.shared, row.others[-1].shared, row.is_broken) == (True, False, False)
+
+
+@pytest.mark.parametrize(
+    ("statement", "keywords"),
+    [
+        ("x.copy()", {"shares": True}),
+        ("x", {"shares": False}),
+        ("np.where(x == x.max(), np.nan, x)", {"exact": False}),
+        ("np.where(x == x.max(), 0, x)", {"exact": False}),
+        ("np.copyto(out[1:], x[1:])", {"exact": False, "operands": "x out"}),
+        ("x", {"expected": "1 / 0"}),
+    ],
+)
+def test_a_fault_of_ours_breaks_the_row(statement, keywords):
+    assert measure(ours(statement), **keywords).is_broken
+
+
+def test_a_missing_library_is_absent(monkeypatch):
+    monkeypatch.setitem(libraries.ALIASES, "rival", "no_such_package.module")
+    assert measure(ours("x"), stock("rival.take(x)")).others[0].status == "absent"
+
+
+@pytest.mark.parametrize("fresh", [False, True])
+def test_operands_are_reused_or_new_for_every_call(fresh):
+    seen = []
+    measure(ours("seen.append(x) or x"), helpers={"seen": seen}, fresh=fresh)
+    assert len(set(map(id, seen))) == (len(seen) if fresh else 1) and len(seen) > 1
+
+
+def test_routes_take_turns_and_release_each_result_at_once():
+    log = []
+
+    def note(name):
+        log.append(name)
+        result = np.empty(1)
+        weakref.finalize(result, log.append, "released")
+        return result
+
+    watches = [
+        timing.Stopwatch(f"note('{name}')", {"note": note}, ["x"], itertools.repeat((0,)), on_gpu=False)
+        for name in "ab"
+    ]
+    timing.interleave(watches, BRIEF)
+    assert "".join(log[::2]) == "aabb" + "ab" + "ba"
+    assert set(log[1::2]) == {"released"}
+
+
+def test_device_time_is_taken_behind_a_held_stream_with_inputs_rotated(monkeypatch):
+    log, seen = [], set()
+
+    def call(name, *arguments):
+        log.append(name)
+        if name == "cuEventElapsedTime":
+            arguments[0]._obj.value = 2.0
+
+    monkeypatch.setattr(driver, "call", call)
+    monkeypatch.setattr(gpu.compiler, "load_kernel", lambda *_: 1)
+    monkeypatch.setattr(gpu, "_events", lambda: ("start", "end"))
+    monkeypatch.setattr(gpu, "l2_cache_bytes", lambda: 400)
+    route = Route("logged", "log.append('work') or seen.add(id(x)) or x", "ours")
+    row = measure(route, helpers={"log": log, "seen": seen}, clock="device")
+    assert log[-6:] == [
+        "cuLaunchKernel", "cuEventRecord", "work", "cuEventRecord",
+        "cuStreamSynchronize", "cuEventElapsedTime",
+    ]  # fmt: skip
+    assert row.ours.timing.median == 0.002 and row.ours.host
+    assert len(seen) == 4
+
+
+def test_rows_have_distinct_names_and_code_that_compiles():
+    options = Options(dtypes=DTYPES, layouts=LAYOUTS)
+    cases = list(running.wanted_cases(options, ["cpu", "cuda"]))
+    assert len({case.work for case in cases}) == len(cases)
+    assert {case.work.suite for case in cases} == set(SUITES)
+    for route in {route for case in cases for route in case.routes}:
+        compile(route.setup, route.name, "exec")
+        compile(route.statement, route.name, "eval")
+
+
+def runnable(options, device):
+    cases = running.wanted_cases(options, [device])
+    return [case for case in cases if all(itertools.starmap(libraries.can_use, case.frameworks))]
+
+
+@pytest.mark.filterwarnings("ignore:Exporting an unversioned DLPack capsule")
+def test_every_route_on_the_cpu_is_right():
+    assert faults(runnable(Options(sizes=(200,)), "cpu")) == []
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
+def test_our_routes_are_right_in_other_dtypes_and_layouts(dtype):
+    options = Options(frameworks=("numpy", "torch"), dtypes=(dtype,), layouts=LAYOUTS, sizes=(64,))
+    assert faults(ours_only(runnable(options, "cpu"))) == []
+
+
+@pytest.mark.simulator_only
+def test_our_cuda_routes_are_right_on_the_simulator(cuda, monkeypatch):
+    def make(operand, values, real=arrays.make):
+        if operand.device == "cuda" and operand.framework != "Tensor":
+            return cuda.array(operand.framework, arrays.view(values, operand))
+        return real(operand, values)
+
+    def values_of(result, real=arrays.values_of):
+        return real(result) if isinstance(result, np.ndarray) else cuda.read(result)
+
+    monkeypatch.setattr(arrays, "make", make)
+    monkeypatch.setattr(arrays, "values_of", values_of)
+    needs_real_frameworks = ("gradient", "matmul", "stream")
+    cases = running.wanted_cases(Options(frameworks=("numpy", "torch", "cupy"), sizes=(200,)), ["cuda"])
+    cases = [case for case in cases if not any(word in case.work.name for word in needs_real_frameworks)]
+    with driver.on_device(gpu.DEVICE_ID):
+        assert faults(ours_only(cases)) == []
+
+
+@pytest.mark.device_only
+def test_a_large_op_on_a_gpu_has_a_device_time_and_a_bandwidth(cuda, monkeypatch):
+    monkeypatch.setattr(libraries, "configure", lambda: None)
+    options = Options(frameworks=("torch",), sizes=(4_000_000,), matches=("ops cuda add, torch",), quick=True)
+    run = running.run(options, iter)
+    assert run.copy_bandwidth and run.hardware["gpu"]
+    assert all(route.device and route.host for row in run.rows for route in row.routes)
