@@ -28,7 +28,7 @@ class Answer:
         self._dtype = self._values.dtype if case.exact else arrays.numpy_dtype(case.work.dtype)
         self._allowed_error = 0.0
         if not case.exact:
-            epsilon = float(ml_dtypes.finfo(self._dtype).eps)
+            epsilon = float(ml_dtypes.finfo(self._dtype).eps)  # type: ignore[no-untyped-call]
             tolerance = max(_LEAST_TOLERANCE, _TOLERANCE_IN_EPSILONS * epsilon)
             self._allowed_error = tolerance * _largest_magnitude(self._values)
             # The terms of a long sum may cancel, and their rounding errors do not.

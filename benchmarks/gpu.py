@@ -7,8 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TypeVar
 
-from dlbridge import driver
-from dlbridge._driver import CudaError
+from dlbridge import CudaError, driver
 from dlbridge.kernels import compiler
 
 # Every function here needs driver.on_device(DEVICE_ID), and uses the legacy default stream, as the routes do.

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from dlbridge import driver
-from dlbridge._driver import CudaError
+from dlbridge import CudaError, driver
 from dlbridge.benchmarks import environment
 from dlbridge.benchmarks.options import FRAMEWORKS
 from dlbridge.kernels import compiler, disk_cache
