@@ -1,5 +1,9 @@
 """Errors, and their text as one plain line."""
 
+import textwrap
+
+_MAX_CHARACTERS = 400  # some frameworks put a C++ backtrace in the message
+
 
 class UsageError(Exception):
     """The command cannot go on. The message is one line for the user."""
@@ -11,5 +15,4 @@ def printable(text: str) -> str:
 
 
 def describe(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {printable(first_line)}"
+    return textwrap.shorten(printable(f"{type(error).__name__}: {error}"), _MAX_CHARACTERS)

@@ -1,6 +1,5 @@
 """A run as tables."""
 
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -14,7 +13,6 @@ from dlbridge.benchmarks import wording
 from dlbridge.benchmarks.results import Measurement, Row, Run, Work
 
 _LOWEST_PER_SECTION = 4
-_DETAIL_CHARACTERS = 300
 _LEGEND = (
     "Each row's first line is dlbridge; its size is in elements. A ratio is the other route's median time "
     "over ours, so above 1 dlbridge is faster. A ratio in brackets is of different work, shown for scale. "
@@ -90,8 +88,7 @@ def _print_faults(console: Console, rows: Iterable[Row]) -> None:
     for row in rows:
         for route in row.routes:
             if route.status in ("failed", "wrong"):
-                detail = textwrap.shorten(route.detail, _DETAIL_CHARACTERS)
-                line = f"{route.status}: {_full_label(row.work)}, {route.name}: {detail}"
+                line = f"{route.status}: {_full_label(row.work)}, {route.name}: {route.detail}"
                 console.print(Text(line, "bold red" if route is row.ours else ""))
 
 
