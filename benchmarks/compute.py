@@ -11,9 +11,9 @@ from dlbridge.benchmarks.results import Work
 
 
 def frameworks(options: Options, device: str) -> list[str]:
-    """The chosen frameworks that have ops on the device. Our operands are held by the first."""
+    """The chosen frameworks that have ops on the device. Our operands are held by the first that works."""
     chosen = [name for name in libraries.COMPUTE_FRAMEWORKS[device] if name in options.chosen_frameworks]
-    return sorted(chosen, key=lambda name: not libraries.is_installed(name))
+    return sorted(chosen, key=lambda name: not libraries.can_use(name, device))
 
 
 def peers(options: Options, device: str) -> list[str]:
