@@ -193,7 +193,7 @@ class Driver:
         if machine.copy(destination, source, nbytes, machine.stream(stream)):
             self.calls.append(HOST_WAIT)
 
-    @_takes(_Address, _Address, _Address, _Address, c_size_t, _Address)
+    @_takes(*[c_uint64] * 6)
     def cuMemcpyPeerAsync(self, destination, destination_context, source, source_context, nbytes, stream):
         machine = self._machine
         for pointer, context in ((destination, destination_context), (source, source_context)):
