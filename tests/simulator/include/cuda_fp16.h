@@ -1,7 +1,7 @@
 #pragma once
 #include "small_float.h"
 
-using __half = simulator::Stored<unsigned short, 5, 10, true, false>;
+struct __half : simulator::Stored<unsigned short, 5, 10, true, false> { using Stored::Stored; };
 SIMULATOR_16_BIT_FLOAT(__half, half)
 using half = __half;
 using half2 = __half2;

@@ -2,8 +2,8 @@
 #include "cuda_bf16.h"
 
 // As in NVIDIA's header, the constructors saturate, and the conversion functions give the choice.
-using __nv_fp8_e4m3 = simulator::Stored<unsigned char, 4, 3, false, true>;
-using __nv_fp8_e5m2 = simulator::Stored<unsigned char, 5, 2, true, true>;
+struct __nv_fp8_e4m3 : simulator::Stored<unsigned char, 4, 3, false, true> { using Stored::Stored; };
+struct __nv_fp8_e5m2 : simulator::Stored<unsigned char, 5, 2, true, true> { using Stored::Stored; };
 using __nv_fp8_storage_t = unsigned char;
 enum __nv_saturation_t { __NV_NOSAT, __NV_SATFINITE };
 enum __nv_fp8_interpretation_t { __NV_E4M3, __NV_E5M2 };

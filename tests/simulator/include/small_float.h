@@ -32,6 +32,6 @@ template <class Bits, int EXPONENT_BITS, int MANTISSA_BITS, bool HAS_INFINITY, b
     inline T __ushort_as_##name(unsigned short bits) { return __builtin_bit_cast(T, bits); } \
     inline float2 __##name##22float2(T##2 pair) { return {pair.x, pair.y}; }              \
     inline T##2 __floats2##name##2_rn(float x, float y) { return {x, y}; }                \
-    inline T __hadd(T x, T y) { return x += y; }                                          \
-    inline T __hsub(T x, T y) { return x -= y; }                                          \
-    inline T __hmul(T x, T y) { return x *= y; }
+    inline T __hadd(T x, T y) { return float(x) + float(y); }                             \
+    inline T __hsub(T x, T y) { return float(x) - float(y); }                             \
+    inline T __hmul(T x, T y) { return float(x) * float(y); }
