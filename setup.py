@@ -11,7 +11,8 @@ from setuptools import Extension, setup
 
 FOLDERS = tomllib.loads(Path("pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
 STAGED = Path("build/pxd")
-POSIX_FLAGS = ["-O2", "-g0", "-fvisibility=hidden"]
+# GCC's inline memset starts slowly, and every new Tensor is cleared with it.
+POSIX_FLAGS = ["-fno-builtin-memset", "-O2", "-g0", "-fvisibility=hidden", "-fno-plt"]
 
 
 def stage_declarations() -> None:

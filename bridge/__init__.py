@@ -17,6 +17,7 @@ registry.frameworks.update(
 )
 registry.service_paths.update(
     assign="dlbridge.kernels.operations:assign",
+    autograd="dlbridge.interop.torch_autograd",
     conversion="dlbridge.interop._convert",
     duplicate="dlbridge.kernels._transfer:duplicate",
     is_operand="dlbridge.interop.protocols:is_operand",
@@ -69,7 +70,7 @@ __all__ = [
 
 
 def get_include() -> str:
-    """The folder of dlbridge.h and dlbridge_api.pxd."""
+    """The folder of dlbridge.h."""
     return os.path.join(os.path.dirname(__file__), "include")
 
 

@@ -2,7 +2,6 @@ from libc.stdint cimport uint64_t, uintptr_t
 
 cdef enum:
     MAX_DEVICES = 64
-    CAPTURE_MODE_RELAXED = 2  # lets a thread make calls that would otherwise end another's graph capture
     CUDA_ERROR_NOT_READY = 600
     CUDA_ERROR_STREAM_CAPTURE_IMPLICIT = 906
 
@@ -33,6 +32,11 @@ ctypedef struct Driver:
         unsigned int, Handle, void**, void**
     ) noexcept nogil
 
+# What step_back() restores.
+ctypedef struct Outside:
+    int pushed
+    int capture_mode
+
 cdef Driver cuda  # filled by load(), which enter_device() calls
 cdef bint usable  # false before load(), and again in a forked child
 
@@ -40,4 +44,5 @@ cpdef int load() except -1
 cpdef int check_status(int status, str call) except -1
 cpdef int enter_device(int device_id) except -1
 cpdef void leave_device(int pushed) noexcept
-cpdef int exchange_capture_mode(int mode) except -1
+cpdef Outside step_outside_captures(int device_id) except *
+cpdef void step_back(Outside outside) noexcept

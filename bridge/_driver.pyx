@@ -12,6 +12,7 @@ ENTRY_POINTS = (
     "cuLaunchKernel",
 )
 cdef enum:
+    CAPTURE_MODE_RELAXED = 2
     CUDA_ERROR_OUT_OF_MEMORY = 2
     CUDA_ERROR_NOT_INITIALIZED = 3
     CUDA_ERROR_INVALID_DEVICE = 101
@@ -110,8 +111,18 @@ cpdef void leave_device(int pushed) noexcept:
         cuda.cuCtxPopCurrent_v2(&popped)
 
 
-cpdef int exchange_capture_mode(int mode) except -1:
-    """Set this thread's capture mode, and return the one it had."""
-    load()
-    check_status(cuda.cuThreadExchangeStreamCaptureMode(&mode), "cuThreadExchangeStreamCaptureMode")
-    return mode
+cpdef Outside step_outside_captures(int device_id) except *:
+    """enter_device(), for calls that are no part of a graph and would otherwise end a capture under way."""
+    cdef Outside outside = Outside(enter_device(device_id), CAPTURE_MODE_RELAXED)
+    cuda.cuThreadExchangeStreamCaptureMode(&outside.capture_mode)
+    return outside
+
+
+cpdef void step_back(Outside outside) noexcept:
+    cuda.cuThreadExchangeStreamCaptureMode(&outside.capture_mode)
+    leave_device(outside.pushed)
+
+
+def primary_context(int device_id):
+    leave_device(enter_device(device_id))
+    return primary_contexts[device_id]

@@ -8,21 +8,17 @@ from cpython.pycapsule cimport PyCapsule_New
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int32_t
 from dlbridge cimport _streams, _tensor
-from dlbridge._capsule cimport adopt_versioned, export_versioned
+from dlbridge._capsule cimport Managed, adopt_versioned, export_versioned
 from dlbridge._device cimport device_from_dlpack, on_cuda
-from dlbridge._dtype cimport dtype_from_dlpack
-from dlbridge._layout cimport Layout, check_ndim, scaled_tuple
+from dlbridge._layout cimport compact_layout
 from dlbridge._lookup cimport ambient_stream
-from dlbridge._release cimport lend
 from dlbridge._streams cimport Stream, handle_of
-from dlbridge._tensor cimport Tensor, export_flags, hand_over, publish, tensor_from_managed
+from dlbridge._tensor cimport Tensor, adopt_on_stream, export_flags, hand_over, publish
 from dlbridge._types cimport set_type_attribute
 from dlbridge.dlpack cimport (
     DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION, DLDevice, DLDeviceType, DLManagedTensorVersioned,
     DLPackExchangeAPI, DLPackVersion, DLTensor, kDLCPU, kDLCUDA,
 )
-
-from dlbridge.layouts import dense_strides
 
 
 cdef Stream working_stream(DLDevice device):
@@ -32,9 +28,7 @@ cdef Stream working_stream(DLDevice device):
 cdef Tensor empty_like(const DLTensor* prototype):
     if prototype.device.device_type != kDLCPU and prototype.device.device_type != kDLCUDA:
         raise BufferError(f"dlbridge cannot allocate on {device_from_dlpack(prototype.device)}")
-    check_ndim(prototype.ndim)
-    shape = scaled_tuple(prototype.ndim, prototype.shape, 1)
-    layout = Layout(shape, dense_strides(shape), dtype_from_dlpack(prototype.dtype, False))
+    layout = compact_layout(prototype.dtype, prototype.ndim, prototype.shape)
     return _tensor.STANDALONE.empty(layout, prototype.device, working_stream(prototype.device))
 
 
@@ -81,10 +75,8 @@ cdef int export_borrowed(void* array, DLTensor* out) except -1:
 
 
 cdef int import_owning(DLManagedTensorVersioned* managed, void** out) except -1:
-    cdef Tensor tensor = tensor_from_managed(_tensor.STANDALONE, adopt_versioned(managed))
-    tensor.fixed_stream = working_stream(tensor.dl.device)
-    if tensor.fixed_stream is not None:
-        tensor.owner = lend(tensor.owner, None, tensor.fixed_stream, tensor.dl.device.device_id)
+    cdef Managed adopted = adopt_versioned(managed)
+    cdef Tensor tensor = adopt_on_stream(adopted, working_stream(adopted.dl.device))
     Py_INCREF(tensor)
     out[0] = <void*>tensor
     return 0

@@ -1,6 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 from dlbridge._dtype cimport DType
+from dlbridge.dlpack cimport DLDataType
 
 cdef enum:
     MAX_NDIM = 64
@@ -23,6 +24,7 @@ cdef class Layout:
     cdef int64_t* axes  # the shape, then the strides
 
 
+cdef Layout compact_layout(DLDataType dtype, int ndim, const int64_t* shape)
 cdef int check_ndim(Py_ssize_t ndim) except -1
 cdef int measure(int ndim, const int64_t* shape, int64_t* strides, int itemsize, Extent* extent) except -1
 cdef void fill_row_major(int ndim, const int64_t* shape, int64_t* strides) noexcept

@@ -6,7 +6,8 @@ from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.math cimport fabs
 from libc.stdint cimport int64_t, uint64_t
-from dlbridge._dtype cimport DType
+from dlbridge._dtype cimport DType, dtype_from_dlpack
+from dlbridge.dlpack cimport DLDataType
 
 # Sizes are summed as doubles, which cannot wrap, and held to this many bytes.
 cdef double LARGEST = 2.0 ** 62
@@ -128,3 +129,10 @@ cdef class Layout:
 
     def __repr__(self):
         return f"Layout({self.shape}, {self.strides}, {self.dtype})"
+
+
+cdef Layout compact_layout(DLDataType dtype, int ndim, const int64_t* shape):
+    cdef int64_t strides[MAX_NDIM]
+    check_ndim(ndim)
+    fill_row_major(ndim, shape, strides)
+    return Layout(scaled_tuple(ndim, shape, 1), scaled_tuple(ndim, strides, 1), dtype_from_dlpack(dtype, False))

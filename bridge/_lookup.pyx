@@ -1,6 +1,8 @@
 """Finding the adapter for an array or a name, and loading it on first need."""
 
 cimport cython
+from cpython.object cimport PyObject
+from libc.string cimport memset
 from dlbridge cimport _streams
 from dlbridge._adapter cimport Adapter, ExchangeAdapter, find_exchange_api
 from dlbridge._capsule cimport adopt_capsule
@@ -43,13 +45,20 @@ cdef class CapsuleAdapter(Adapter):
 TENSOR_ADAPTER = TensorAdapter("Tensor")
 
 
+cdef int forget_types() except -1:
+    memset(recent, 0, sizeof(recent))
+    by_type.clear()
+    return 0
+
+
 def register(Adapter adapter not None):
     """Add a framework. It replaces any adapter of the same name, and is asked about types first."""
     if not adapter.name:
         raise ValueError("the adapter has no name; call Adapter.__init__(self, name, accepts)")
-    by_name.pop(adapter.name, None)
+    replaced = by_name.pop(adapter.name, None)
     by_name[adapter.name] = adapter
-    by_type.clear()
+    forget_types()
+    del replaced  # only now is it out of the cache
 
 
 @functools.cache
@@ -112,14 +121,19 @@ cdef Adapter choose(object cls):
     return registry.services["protocols"](cls.__name__)
 
 
-cpdef Adapter adapter_of(object array):
-    adapter = by_type.get(type(array))
+cdef Adapter look_up_type(object cls):
+    adapter = by_type.get(cls)
     if adapter is None:
-        adapter = choose(type(array))
+        adapter = choose(cls)
         if len(by_type) >= CACHED_TYPES:
-            by_type.clear()
-        by_type[type(array)] = adapter
+            forget_types()
+        adapter = by_type.setdefault(cls, adapter)
+    recent_slot(<void*>cls)[0] = Recent(<PyObject*>cls, <PyObject*>adapter)
     return <Adapter>adapter
+
+
+def adapter_of(array):
+    return adapter_for(array)
 
 
 cdef Tensor read_materialized(Adapter adapter, object array, object refusal):
@@ -127,10 +141,21 @@ cdef Tensor read_materialized(Adapter adapter, object array, object refusal):
     plain = adapter.materialize(array)
     if plain is None:
         raise refusal
-    cdef Tensor tensor = adapter_of(plain).read(plain, None)
+    cdef Tensor tensor = adapter_for(plain).read(plain, None)
     if tracing.listeners:
         tracing.emit("copy", summary(tensor), byte_count(tensor), str(refusal).partition(";")[0])
     return tensor
+
+
+cdef Tensor read_operand(object array, bint may_copy):
+    """A Tensor for the length of one call."""
+    cdef Adapter adapter = adapter_for(array)
+    try:
+        return adapter.read(array, None)
+    except BufferError as refusal:
+        if not may_copy:
+            raise
+        return read_materialized(adapter, array, refusal)
 
 
 cdef list current_streams(int device_id):

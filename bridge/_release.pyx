@@ -3,8 +3,7 @@
 cimport cython
 from dlbridge cimport _driver
 from dlbridge._driver cimport (
-    CAPTURE_MODE_RELAXED, CUDA_ERROR_NOT_READY, Handle, check_status, cuda, enter_device,
-    exchange_capture_mode, leave_device, load,
+    CUDA_ERROR_NOT_READY, Handle, Outside, check_status, cuda, load, step_back, step_outside_captures,
 )
 from dlbridge._streams cimport Stream, capture_of, handle_of, order, record_event, recycle_event
 
@@ -48,9 +47,9 @@ cdef class HeldRelease(Release):
             if capture_of(self.stream, self.device_id):
                 return False
             self.event = record_event(self.stream, self.device_id)
-        cdef int mode = exchange_capture_mode(CAPTURE_MODE_RELAXED)
+        cdef Outside outside = step_outside_captures(self.device_id)
         cdef int status = cuda.cuEventQuery(self.event)
-        exchange_capture_mode(mode)
+        step_back(outside)
         if status == CUDA_ERROR_NOT_READY:
             return False
         check_status(status, "cuEventQuery")
@@ -69,12 +68,11 @@ cdef class Deallocation(Release):
         if capture_of(self.stream, self.device_id):
             return False
         cdef Handle handle = handle_of(self.stream)
-        cdef int mode = exchange_capture_mode(CAPTURE_MODE_RELAXED)
-        cdef int status, pushed = enter_device(self.device_id)
+        cdef int status
+        cdef Outside outside = step_outside_captures(self.device_id)
         with nogil:
             status = cuda.cuMemFreeAsync(self.block, handle)
-        leave_device(pushed)
-        exchange_capture_mode(mode)
+        step_back(outside)
         check_status(status, "cuMemFreeAsync")
         return True
 
@@ -162,10 +160,11 @@ cdef object allocate_on_stream(size_t nbytes, Stream stream, int device_id, void
         )
     cdef Deallocation release = Deallocation.__new__(Deallocation)
     cdef Handle handle = handle_of(stream)
-    cdef int status, pushed = enter_device(device_id)
+    cdef int status
+    cdef Outside outside = step_outside_captures(device_id)
     with nogil:
         status = cuda.cuMemAllocAsync(&release.block, nbytes, handle)
-    leave_device(pushed)
+    step_back(outside)
     check_status(status, f"allocating {nbytes:,} bytes: cuMemAllocAsync" if status else "")
     data[0] = release.block
     return new_loan(release, None, stream, device_id)

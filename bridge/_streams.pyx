@@ -3,7 +3,8 @@
 cimport cython
 from libc.stdint cimport int64_t, uint64_t
 from dlbridge._driver cimport (
-    CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, Handle, check_status, cuda, enter_device, leave_device,
+    CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, Handle, Outside, check_status, cuda, enter_device, leave_device,
+    step_back, step_outside_captures,
 )
 
 import operator
@@ -29,6 +30,9 @@ cdef class Stream:
     @property
     def handle(self):
         return handle_of(self)
+
+    def __cuda_stream__(self):
+        return 0, 0 if self.raw == LEGACY_HANDLE else handle_of(self)
 
     def __repr__(self):
         if self.raw == LEGACY_HANDLE:
@@ -134,14 +138,28 @@ cpdef bint order(Stream first, int first_device, Stream then, int then_device, s
     return True
 
 
+cdef int check_can_follow(Stream first, int first_device, Stream then, int then_device) except -1:
+    """Memory may enter a graph capture, as the caller finishes outside work before a replay, but not leave."""
+    if first_device == then_device and same_stream(first, then):
+        return 0
+    cdef int64_t source = capture_of(first, first_device), target = capture_of(then, then_device)
+    if source != target and (source > 0 or target <= 0):
+        raise BufferError(
+            f"cannot hand memory from {first} to {then} across the boundary of a graph capture; "
+            "put both frameworks on the capturing stream with dlbridge.shared_stream()"
+        )
+    return 0
+
+
 cpdef int block_host(Stream stream, int device_id, str reason) except -1:
     if capture_of(stream, device_id):
         raise BufferError(f"the host cannot wait for {stream} during graph capture ({reason}); do it outside")
     cdef Handle handle = handle_of(stream)
-    cdef int status, pushed = enter_device(device_id)
+    cdef int status
+    cdef Outside outside = step_outside_captures(device_id)
     with nogil:
         status = cuda.cuStreamSynchronize(handle)
-    leave_device(pushed)
+    step_back(outside)
     check_status(status, "cuStreamSynchronize")
     if listeners:
         tracing.emit("wait", f"the host waits for {stream} on cuda:{device_id}", 0, reason)

@@ -21,6 +21,7 @@ cdef class Source:
     cdef int retain(self, Tensor tensor) except -1
     cdef int verify(self, Tensor tensor) except -1
     cdef int pin(self, Tensor tensor) except -1
+    cdef object own_numpy_view(self, object array)
     cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream)
 
 
@@ -32,6 +33,8 @@ cdef class Tensor:
     cdef readonly DType dtype
     cdef readonly bint readonly
     cdef bint needs_gradient  # only on a Tensor that an op has just read; never handed to a user
+    cdef bint mirrors_origin  # likewise: `origin` is a plain NumPy array of just this memory and layout
+    cdef bytearray spilled_axes  # for more dimensions than inline_axes holds
     cdef Source source
     cdef object owner  # keeps the memory alive
     cdef object origin  # the source's own array, if there is one
@@ -52,9 +55,11 @@ cdef Tensor tensor_from_layout(Source source, object owner, void* data, Layout l
 cdef Tensor derive(Tensor parent, int ndim)
 cdef Tensor alias(Tensor tensor)
 cdef Tensor hand_over(Tensor tensor, Stream consumer)
+cdef Tensor empty_beside(Tensor like, Layout layout, Stream stream)
+cdef Tensor adopt_on_stream(Managed managed, Stream stream)
 cdef int publish(Tensor tensor, str consumer) except -1
 cdef uint64_t export_flags(Tensor tensor) noexcept
-cdef int64_t byte_count(Tensor tensor) noexcept
+cdef bint same_view(Tensor first, Tensor second) noexcept
 cdef str summary(Tensor tensor)
 
 
@@ -65,9 +70,23 @@ cdef inline Stream stream_of(Tensor tensor):
     return tensor.source.stream_on(tensor.dl.device.device_id)
 
 
+cdef inline int64_t byte_offset_of(Tensor tensor, int64_t element, int spare_bits) noexcept:
+    if tensor.dtype.packed:
+        return (element >> 3) * tensor.dtype.item_bits + ((element & 7) * tensor.dtype.item_bits + spare_bits >> 3)
+    return element * tensor.dtype.itemsize
+
+
+cdef inline int64_t byte_count(Tensor tensor) noexcept:
+    return byte_offset_of(tensor, tensor.extent.size, 7)
+
+
 cdef inline char* first_byte(Tensor tensor) noexcept:
-    return <char*>tensor.dl.data + tensor.extent.lowest * tensor.dtype.itemsize
+    return <char*>tensor.dl.data + byte_offset_of(tensor, tensor.extent.lowest, 0)
 
 
 cdef inline char* end_byte(Tensor tensor) noexcept:
-    return <char*>tensor.dl.data + (tensor.extent.highest + 1) * tensor.dtype.itemsize
+    return <char*>tensor.dl.data + byte_offset_of(tensor, tensor.extent.highest + 1, 7)
+
+
+cdef inline bint ranges_overlap(Tensor first, Tensor second) noexcept:
+    return first_byte(first) < end_byte(second) and first_byte(second) < end_byte(first)

@@ -1,10 +1,9 @@
 """The Tensor handle, and what it needs from the framework that its memory came from."""
 
 cimport cython
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport Py_EQ, Py_GE, Py_GT, Py_LE, Py_LT, Py_NE
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
-from libc.string cimport memcpy
+from libc.string cimport memcmp, memcpy
 from dlbridge cimport _release, _streams
 from dlbridge._buffer cimport fill_buffer, release_buffer
 from dlbridge._capsule cimport Managed, export_capsule
@@ -12,7 +11,7 @@ from dlbridge._device cimport as_device, device_from_dlpack, on_cuda, on_host, s
 from dlbridge._dtype cimport dtype_from_dlpack
 from dlbridge._layout cimport Layout, check_ndim, fill_row_major, measure, scaled_tuple
 from dlbridge._release cimport allocate_on_stream, lend, retry_postponed
-from dlbridge._streams cimport Stream, as_stream, block_host, capture_of, handle_of, order, same_stream
+from dlbridge._streams cimport Stream, as_stream, block_host, check_can_follow, handle_of, order, same_stream
 from dlbridge.dlpack cimport (
     DLPACK_FLAG_BITMASK_IS_COPIED, DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED, DLPACK_FLAG_BITMASK_READ_ONLY,
     DLDevice, DLTensor, kDLCPU, kDLCUDA, kDLCUDAManaged,
@@ -60,6 +59,10 @@ cdef class Source:
         """Stop a retained Tensor's memory from moving, as its address is about to leave our hands."""
         return 0
 
+    cdef object own_numpy_view(self, object array):
+        """The framework's own NumPy view, when that is as safe as ours and quicker to make; else None."""
+        return None
+
     cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream):
         """Allocate. CUDA memory is ready on `stream` here, and on its own current stream for a framework."""
         cdef void* data = NULL
@@ -91,10 +94,6 @@ cdef class Tensor:
     def __init__(self, *args, **kwargs):
         raise TypeError("make a Tensor with dlbridge.from_dlpack(array)")
 
-    def __dealloc__(self):
-        if self.dl.shape != self.inline_axes:
-            PyMem_Free(self.dl.shape)
-
     @property
     def shape(self):
         return scaled_tuple(self.dl.ndim, self.dl.shape, 1)
@@ -124,7 +123,7 @@ cdef class Tensor:
     def data_ptr(self):
         """The address of the first element; 0 when there is none."""
         self.source.verify(self)
-        return <uintptr_t>self.dl.data
+        return <uintptr_t>self.dl.data + self.dl.byte_offset
 
     @property
     def is_compact_row_major(self):
@@ -374,9 +373,8 @@ cdef Tensor new_tensor(Source source, object owner, int ndim):
         tensor.dl.shape = tensor.inline_axes
     else:
         check_ndim(ndim)
-        tensor.dl.shape = <int64_t*>PyMem_Malloc(2 * ndim * sizeof(int64_t))
-        if tensor.dl.shape == NULL:
-            raise MemoryError()
+        tensor.spilled_axes = bytearray(2 * ndim * sizeof(int64_t))
+        tensor.dl.shape = <int64_t*><char*>tensor.spilled_axes
     tensor.dl.strides = tensor.dl.shape + ndim
     tensor.dl.ndim = ndim
     tensor.source = source
@@ -393,16 +391,18 @@ cdef int seal(Tensor tensor) except -1:
 
 
 cdef int seal_byte_strides(Tensor tensor) except -1:
-    """seal(), for strides that were filled in as bytes."""
+    """seal(), for strides that were filled in as bytes. The item size must be a power of two."""
     cdef int64_t itemsize = tensor.dtype.itemsize
-    cdef int axis
+    cdef int axis, shift = 0
+    while itemsize >> shift > 1:
+        shift += 1
     for axis in range(tensor.dl.ndim):
-        if tensor.dl.strides[axis] % itemsize and tensor.dl.shape[axis] > 1 and 0 not in tensor.shape:
+        if tensor.dl.strides[axis] & (itemsize - 1) and tensor.dl.shape[axis] > 1 and 0 not in tensor.shape:
             raise BufferError(
                 f"a stride of {tensor.dl.strides[axis]} bytes is no multiple of {tensor.dtype}'s {itemsize}; "
                 "pass copy=None for a compact copy"
             )
-        tensor.dl.strides[axis] //= itemsize
+        tensor.dl.strides[axis] >>= shift
     return seal(tensor)
 
 
@@ -495,17 +495,30 @@ cdef Tensor hand_over(Tensor tensor, Stream consumer):
     if same_stream(producer, consumer):
         return tensor
     cdef int device_id = tensor.dl.device.device_id
-    # Work from outside a capture is the caller's to finish before a replay, so that direction needs no wait.
     if not order(producer, device_id, consumer, device_id, "hand-over"):
-        if capture_of(producer, device_id) > 0 or capture_of(consumer, device_id) <= 0:
-            raise BufferError(
-                f"cannot hand memory from {producer} to {consumer} across the boundary of a graph capture; "
-                "put both frameworks on the capturing stream with dlbridge.shared_stream()"
-            )
+        check_can_follow(producer, device_id, consumer, device_id)
     cdef Tensor lent = alias(tensor)
     lent.owner = lend(tensor.owner, producer, consumer, device_id)
     lent.fixed_stream = consumer
     return lent
+
+
+cdef Tensor empty_beside(Tensor like, Layout layout, Stream stream):
+    """New memory from the framework of `like`, ready on `stream`, which is its stream."""
+    cdef Tensor tensor = like.source.empty(layout, like.dl.device, stream)
+    if like.fixed_stream is not None and tensor.fixed_stream is None:
+        tensor.source.retain(tensor)
+        tensor = hand_over(tensor, stream)
+    return tensor
+
+
+cdef Tensor adopt_on_stream(Managed managed, Stream stream):
+    """A Tensor over memory that belongs to no framework. `stream` counts only on CUDA."""
+    cdef Tensor tensor = tensor_from_managed(STANDALONE, managed)
+    if on_cuda(tensor.dl.device):
+        tensor.fixed_stream = stream
+        tensor.owner = lend(managed, None, stream, tensor.dl.device.device_id)
+    return tensor
 
 
 cdef int publish(Tensor tensor, str consumer) except -1:
@@ -551,16 +564,21 @@ cdef object export(Tensor tensor, object stream, bint versioned, object dl_devic
     return export_capsule(&relabelled, flags | export_flags(tensor), tensor, versioned)
 
 
+cdef bint same_view(Tensor first, Tensor second) noexcept:
+    """Whether both address the same elements in the same order. Their dtypes may differ in all but size."""
+    return (
+        first.dl.data == second.dl.data
+        and first.dtype.item_bits == second.dtype.item_bits
+        and first.dl.ndim == second.dl.ndim
+        and memcmp(first.dl.shape, second.dl.shape, 2 * first.dl.ndim * sizeof(int64_t)) == 0  # and the strides
+    )
+
+
 cdef uint64_t export_flags(Tensor tensor) noexcept:
     return (
         (DLPACK_FLAG_BITMASK_READ_ONLY if tensor.readonly else 0)
         | (DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED if tensor.dtype.padded else 0)
     )
-
-
-cdef int64_t byte_count(Tensor tensor) noexcept:
-    cdef int64_t size = tensor.extent.size, bits = tensor.dtype.item_bits
-    return size // 8 * bits + (size % 8 * bits + 7) // 8
 
 
 cdef str summary(Tensor tensor):

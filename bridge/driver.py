@@ -4,7 +4,7 @@ import ctypes
 import functools
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from dlbridge import _driver
@@ -12,7 +12,6 @@ from dlbridge import _driver
 _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MAX_SHARED_OPT_IN = 16, 75, 76, 97
 _POINTER_MEMORY_TYPE, _POINTER_IS_MANAGED, _POINTER_DEVICE = 2, 8, 9
 _MEMORY_HOST = 1
-_CAPTURE_MODE_RELAXED = 2
 _FUNCTION_MAX_DYNAMIC_SHARED = 8
 
 
@@ -80,11 +79,11 @@ def properties(device_id: int) -> DeviceProperties:
 @contextmanager
 def on_device(device_id: int) -> Iterator[None]:
     """Make the device's primary context current, and leave the thread as it was found."""
-    with ExitStack() as undo:
-        undo.callback(_driver.leave_device, _driver.enter_device(device_id))
-        # Set-up calls are no part of a graph, and must not end a capture that is under way.
-        undo.callback(_driver.exchange_capture_mode, _driver.exchange_capture_mode(_CAPTURE_MODE_RELAXED))
+    outside = _driver.step_outside_captures(device_id)
+    try:
         yield
+    finally:
+        _driver.step_back(outside)
 
 
 def current_device() -> int:
@@ -115,6 +114,13 @@ def is_pinned(pointer: int) -> bool:
         ctypes.byref(answer), _POINTER_MEMORY_TYPE, ctypes.c_uint64(pointer)
     )
     return bool(status == 0 and answer.value)
+
+
+def copy_between_devices(target: int, target_id: int, source: int, source_id: int, nbytes: int, stream: int) -> None:
+    """Unlike cuMemcpyAsync, this needs no peer access for pooled memory. `stream` is the target's."""
+    arguments = target, _driver.primary_context(target_id), source, _driver.primary_context(source_id), nbytes, stream
+    with on_device(target_id):
+        call("cuMemcpyPeerAsync", *map(ctypes.c_uint64, arguments))
 
 
 def load_function(image: bytes, name: str, device_id: int) -> int:

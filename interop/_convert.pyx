@@ -2,14 +2,14 @@
 
 from libc.stdint cimport uintptr_t
 from dlbridge cimport _lookup, _streams
-from dlbridge._accepts cimport Accepts
+from dlbridge._accepts cimport Accepts, has_dtype
 from dlbridge._adapter cimport Adapter
-from dlbridge._device cimport Device, as_device, on_cuda, same_place
+from dlbridge._device cimport Device, as_device, on_cuda, on_host, same_place
 from dlbridge._dtype cimport as_dtype
 from dlbridge._layout cimport is_column_major
-from dlbridge._lookup cimport adapter_named, adapter_of, read_materialized
+from dlbridge._lookup cimport adapter_for, adapter_named, builtin_adapter, read_materialized, read_operand
 from dlbridge._streams cimport Stream, as_stream, block_host
-from dlbridge._tensor cimport Tensor, alias, byte_count, hand_over, stream_of, summary
+from dlbridge._tensor cimport Tensor, alias, byte_count, hand_over, ranges_overlap, same_view, stream_of, summary
 from dlbridge.dlpack cimport DLDeviceType, kDLCPU, kDLCUDA, kDLCUDAManaged
 
 import numpy
@@ -33,9 +33,11 @@ cdef inline int copy_mode(object copy) except -1:
     return ALWAYS if copy else NEVER
 
 
-cdef Tensor take(object array, Adapter source, object consumer, int* mode):
+cdef Tensor take(object array, Adapter source, object consumer, Device wanted, int* mode):
     """A Tensor that may be kept. One that had to be materialised is still to be copied into our own memory."""
     cdef Tensor tensor
+    if wanted is not None and type(consumer) is Stream and consumer is not _streams.UNORDERED:
+        consumer = None  # that stream is of the wanted device, which the array may not be on
     if mode[0] == NEVER:
         tensor = source.read(array, consumer)
     else:
@@ -47,7 +49,7 @@ cdef Tensor take(object array, Adapter source, object consumer, int* mode):
     if tensor.needs_gradient:
         raise BufferError(
             "this tensor requires grad, and sharing it would cut the graph silently; pass x.detach(), "
-            "share it under torch.no_grad(), or give the function a gradient with dlbridge.wrap"
+            "use torch.no_grad(), or give the function a gradient with dlbridge.wrap(..., backward=)"
         )
     if tensor is not array:
         tensor.source.retain(tensor)
@@ -92,9 +94,28 @@ cdef int label_for(Tensor tensor, Adapter target, Device wanted) except -1:
         return label
     if not accepts.label(wanted.dl.device_type):
         raise ValueError(f"{target.name} has no arrays on {wanted}; it has them on {', '.join(accepts.devices)}")
-    if wanted.dl.device_type == kDLCPU and tensor.dl.device.device_type == kDLCUDAManaged:
+    if wanted.dl.device_type == kDLCPU and (
+        on_host(tensor.dl.device) or tensor.dl.device.device_type == kDLCUDAManaged
+    ):
         return kDLCPU
     return label if same_place(tensor.dl.device, wanted.dl) else 0
+
+
+def own_array(Tensor tensor not None):
+    """The framework's own array that the Tensor was made from, if it still is just this view; else None."""
+    if tensor.origin is None or tensor.fixed_stream is not None:
+        return None
+    cdef Tensor current = adapter_for(tensor.origin).read(tensor.origin, None)
+    return tensor.origin if same_view(current, tensor) and current.dtype is tensor.dtype else None
+
+
+def may_overlap(first, second):
+    return ranges_overlap(read_operand(first, True), read_operand(second, True))
+
+
+def framework_of(array):
+    """The adapter whose stream and allocator serve this array."""
+    return (<Tensor>array).source if type(array) is Tensor else adapter_for(array)
 
 
 cdef object build(Tensor tensor, Adapter target, int label, Stream stream):
@@ -123,7 +144,7 @@ cdef object build(Tensor tensor, Adapter target, int label, Stream stream):
 
 
 cdef object share(object array, Adapter target, object copy, object device, object stream, bint allow_readonly):
-    cdef Adapter source = adapter_of(array)
+    cdef Adapter source = adapter_for(array)
     cdef int mode = copy_mode(copy)
     cdef Device wanted = None if device is None else as_device(device)
     cdef Stream consumer = None if stream is None else as_stream(stream)
@@ -134,9 +155,9 @@ cdef object share(object array, Adapter target, object copy, object device, obje
     if source is target and mode != ALWAYS and consumer is None:
         if wanted is None or same_place(source.read(array, None).dl.device, wanted.dl):
             return array
-    tensor = take(array, source, target if consumer is None and target.has_streams else consumer, &mode)
+    tensor = take(array, source, target if consumer is None and target.has_streams else consumer, wanted, &mode)
     if accepts is not None:
-        if tensor.dtype.name not in accepts.dtypes:
+        if not has_dtype(accepts, tensor.dtype):
             raise BufferError(
                 f"{target.name} has no {tensor.dtype} dtype; convert it with dlbridge.astype, "
                 "or reinterpret the bytes with Tensor.view"
@@ -146,11 +167,12 @@ cdef object share(object array, Adapter target, object copy, object device, obje
             reason = accepts.objection(tensor, allow_readonly)
     if label == 0 and wanted is not None and not same_place(tensor.dl.device, wanted.dl):
         reason = f"it is asked for on {wanted}"
-    if reason is not None and mode == NEVER:
-        raise BufferError(
-            f"{target.name} cannot share {summary(tensor)}: {reason}; pass copy=None to allow a copy"
-        )
     if reason is not None or mode == ALWAYS:
+        target.check_consumable(tensor)
+        if mode == NEVER:
+            raise BufferError(
+                f"{target.name} cannot share {summary(tensor)}: {reason}; pass copy=None to allow a copy"
+            )
         tensor = services["duplicate"](
             tensor, reason or "copy=True", "cpu" if label == kDLCPU else wanted,
             "C" if accepts is not None and accepts.strides == "row-major" else None,
@@ -172,27 +194,31 @@ def from_dlpack(x, /, *, copy=False, device=None, stream=None, bint allow_readon
 
 def to_torch(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
     """The memory of `x` as a torch tensor. The keywords are those of `convert`."""
-    return share(x, adapter_named("torch"), copy, device, stream, allow_readonly)
+    return share(x, builtin_adapter("torch"), copy, device, stream, allow_readonly)
 
 
 def to_cupy(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
     """The memory of `x` as a CuPy array. The keywords are those of `convert`."""
-    return share(x, adapter_named("cupy"), copy, device, stream, allow_readonly)
+    return share(x, builtin_adapter("cupy"), copy, device, stream, allow_readonly)
 
 
 def to_numpy(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
     """The memory of `x` as a NumPy array. The keywords are those of `convert`."""
-    return share(x, adapter_named("numpy"), copy, device, stream, allow_readonly)
+    if copy is False and device is None and stream is None and not listeners:
+        array = adapter_for(x).own_numpy_view(x)
+        if array is not None:
+            return array
+    return share(x, builtin_adapter("numpy"), copy, device, stream, allow_readonly)
 
 
 def to_jax(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
     """The memory of `x` as a JAX array. The keywords are those of `convert`."""
-    return share(x, adapter_named("jax"), copy, device, stream, allow_readonly)
+    return share(x, builtin_adapter("jax"), copy, device, stream, allow_readonly)
 
 
 def to_tensorflow(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
     """The memory of `x` as a TensorFlow tensor. The keywords are those of `convert`."""
-    return share(x, adapter_named("tensorflow"), copy, device, stream, allow_readonly)
+    return share(x, builtin_adapter("tensorflow"), copy, device, stream, allow_readonly)
 
 
 def convert(x, /, framework=None, *, like=None, copy=False, device=None, stream=None, bint allow_readonly=False):
@@ -205,7 +231,7 @@ def convert(x, /, framework=None, *, like=None, copy=False, device=None, stream=
     """
     if (framework is None) == (like is None) or not (like is not None or isinstance(framework, str)):
         raise TypeError("convert takes either a framework's name or like=, an array of that framework")
-    cdef Adapter target = adapter_named(framework) if like is None else adapter_of(like)
+    cdef Adapter target = adapter_named(framework) if like is None else adapter_for(like)
     if target.accepts is None:
         if like is None:
             raise ValueError(f"{framework} is a producer only; dlbridge cannot make its arrays")
@@ -262,7 +288,7 @@ def require(x, /, *, dtype=None, shape=None, device=None, layout=None, bint writ
     cdef int mode = copy_mode(copy)
     cdef Stream consumer = None if stream is None else as_stream(stream)
     cdef Device wanted = None if device is None else as_device(device)
-    cdef Tensor tensor = take(x, adapter_of(x), consumer, &mode)
+    cdef Tensor tensor = take(x, adapter_for(x), consumer, wanted, &mode)
     cdef str reason = None
     if dtype is not None:
         check_dtype(tensor, dtype)

@@ -2,7 +2,7 @@
 
 cimport cython
 from libc.stdint cimport uintptr_t
-from dlbridge._accepts cimport Accepts
+from dlbridge._accepts cimport Accepts, has_dtype
 from dlbridge._adapter cimport Adapter
 from dlbridge._device cimport on_cuda
 from dlbridge._driver cimport enter_device, leave_device
@@ -16,6 +16,7 @@ from dlbridge.dlpack cimport DLDevice, kDLCUDA
 
 import cupy
 
+from dlbridge import driver
 from dlbridge._accepts import FLOAT8_DTYPES, STANDARD_DTYPES
 
 ACCEPTS = Accepts(
@@ -99,12 +100,22 @@ cdef class CuPyAdapter(Adapter):
         self.initialize(array, shape, tensor.dtype.to_numpy(), pointer, strides)
         return array
 
+    def using_stream(self, stream, device_id):
+        return cupy.cuda.Stream.from_external(stream)
+
+    def multiplies(self, dtype):
+        return dtype != "bfloat16"
+
+    def matmul(self, first, second):
+        with driver.on_device(first.data.device_id):
+            return cupy.matmul(first, second)
+
     cdef Stream stream_on(self, int device_id):
         stream = self.get_current_stream(device_id)
         return new_stream(stream.ptr, stream)
 
     cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream):
-        if not on_cuda(device) or layout.dtype.name not in self.accepts.dtypes:
+        if not on_cuda(device) or not has_dtype(self.accepts, layout.dtype):
             return Source.empty(self, layout, device, stream)
         cdef int pushed = enter_device(device.device_id)
         try:

@@ -2,7 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
-from dlbridge._accepts cimport Accepts
+from dlbridge._accepts cimport Accepts, has_dtype
 from dlbridge._adapter cimport Adapter
 from dlbridge._buffer cimport new_ndarray, numpy_view
 from dlbridge._device cimport on_host
@@ -63,6 +63,7 @@ cdef class NumPyAdapter(Adapter):
         tensor.dl.device = DLDevice(kDLCPU, 0)
         tensor.readonly = not cnp.PyArray_ISWRITEABLE(source)
         tensor.origin = array
+        tensor.mirrors_origin = type(array) is cnp.ndarray
         for axis in range(tensor.dl.ndim):
             tensor.dl.shape[axis] = cnp.PyArray_DIM(source, axis)
             tensor.dl.strides[axis] = cnp.PyArray_STRIDE(source, axis)
@@ -79,11 +80,16 @@ cdef class NumPyAdapter(Adapter):
         dtype_from_numpy(native)  # so that an array of objects is not copied only to be refused
         return numpy.array(array, native)
 
+    cdef int retain(self, Tensor tensor) except -1:
+        tensor.mirrors_origin = False  # the array's shape and dtype can be reassigned
+        return 0
+
     cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream):
-        if not on_host(device) or layout.dtype.name not in self.accepts.dtypes:
+        if not on_host(device) or not has_dtype(self.accepts, layout.dtype):
             return Source.empty(self, layout, device, stream)
         cdef Tensor tensor = tensor_from_layout(self, None, NULL, layout, DLDevice(kDLCPU, 0))
         tensor.owner = tensor.origin = new_ndarray(&tensor.dl, layout.dtype, NULL, 0)
+        tensor.mirrors_origin = True
         if tensor.extent.size:
             tensor.dl.data = cnp.PyArray_DATA(tensor.origin)
         return tensor

@@ -13,6 +13,8 @@ from dlbridge._tensor cimport (
 )
 from dlbridge.dlpack cimport DLDevice, DLTensor, kDLComplex, kDLCPU, kDLCUDA
 
+import contextlib
+
 import torch
 from torch.autograd import forward_ad
 
@@ -20,7 +22,21 @@ from dlbridge import registry
 from dlbridge._accepts import FLOAT8_DTYPES, STANDARD_DTYPES
 from dlbridge.interop import torch_checks
 
-cdef extern from "Python.h":
+cdef extern from *:
+    """
+    #define read_descriptor(descriptor, self) Py_TYPE(descriptor)->tp_descr_get(descriptor, self, NULL)
+
+    /* method(self), for a `self` that is known to be of the method's class. */
+    static inline PyObject *call_method(PyObject *method, PyObject *self) {
+      if (Py_IS_TYPE(method, &PyMethodDescr_Type)) {
+        PyMethodDef *definition = ((PyMethodDescrObject *)method)->d_method;
+        if (definition->ml_flags == METH_NOARGS) return definition->ml_meth(self, NULL);
+      }
+      return PyObject_CallOneArg(method, self);
+    }
+    """
+    object read_descriptor(object descriptor, object self)
+    object call_method(object method, object self)
     void Py_DecRef(void*)
 
 cdef dict DTYPES = {
@@ -45,26 +61,28 @@ cdef dict forward_ad_state = forward_ad.__dict__
 cdef frozenset NUMPY_DTYPES = frozenset(STANDARD_DTYPES)
 # A view of freed storage points at its offset from NULL. Only addresses below this can be such an offset.
 cdef uintptr_t LARGEST_OFFSET = <uintptr_t>1 << 40
+# Looking at a storage for the first time costs as much as .numpy(), which has to follow anyway. So after one
+# fresh storage, this many conversions are bet to be fresh too, and go straight to .numpy().
+cdef int FRESH_STREAK = 31
 
-cdef extern from *:
-    """
-    #define read_descriptor(descriptor, instance) Py_TYPE(descriptor)->tp_descr_get(descriptor, instance, NULL)
-    """
-    object read_descriptor(object descriptor, object instance)
+
+cdef inline bint in_dual_level() except -1:
+    return forward_ad_state.get("_current_level") != -1
 
 
 cdef bint holds(object storage, Tensor tensor) except -1:
-    cdef uintptr_t start = storage_start(storage)
+    cdef uintptr_t start = call_method(storage_start, storage)
     return (
         start != 0
         and start <= <uintptr_t>first_byte(tensor)
-        and <uintptr_t>end_byte(tensor) <= start + <uintptr_t>storage_bytes(storage)
+        and <uintptr_t>end_byte(tensor) <= start + <uintptr_t>call_method(storage_bytes, storage)
     )
 
 
 @cython.final
 cdef class TorchAdapter(ExchangeAdapter):
     cdef object empty_strided, empty_on_cpu, empty_on_current_gpu, current_gpu, bump_versions
+    cdef int expected_fresh
 
     def __init__(self):
         Adapter.__init__(self, "torch", ACCEPTS, has_streams=True)
@@ -87,7 +105,7 @@ cdef class TorchAdapter(ExchangeAdapter):
             tensor = self.describe(array)
         except Exception as error:
             raise torch_checks.explain(array, error) from None
-        if is_neg(array) or (tensor.dtype.dl.code == kDLComplex and is_conj(array)):
+        if call_method(is_neg, array) or (tensor.dtype.dl.code == kDLComplex and call_method(is_conj, array)):
             raise BufferError(
                 "this tensor is lazily negated or conjugated, so its memory holds other values; "
                 "pass copy=None, or call .resolve_conj().resolve_neg()"
@@ -98,7 +116,7 @@ cdef class TorchAdapter(ExchangeAdapter):
             and not holds(untyped_storage(array), tensor)
         ):
             raise BufferError(f"the storage of this tensor ({summary(tensor)}) was freed or shrunk")
-        if forward_ad_state.get("_current_level") != -1:
+        if in_dual_level():
             torch_checks.check_not_dual(array)
         if subclass:
             torch_checks.check_export_hook(array, tensor)
@@ -131,8 +149,20 @@ cdef class TorchAdapter(ExchangeAdapter):
         Py_DecRef(built)
         return array
 
+    def using_stream(self, stream, device_id):
+        _, handle = stream.__cuda_stream__()
+        own = torch.cuda.ExternalStream(handle, device_id) if handle else torch.cuda.default_stream(device_id)
+        return torch.cuda.stream(own)
+
+    def multiplies(self, dtype):
+        return torch.cuda.is_available()
+
+    def matmul(self, first, second):
+        with torch.autocast("cuda", enabled=False) if torch.is_autocast_enabled() else contextlib.nullcontext():
+            return torch.matmul(first, second)
+
     def record(self, op, operands, parameters):
-        return registry.load("dlbridge.interop.torch_autograd:record")(op, operands, parameters)
+        return registry.services["autograd"].record(op, operands, parameters)
 
     cpdef int mark_written(self, Tensor tensor) except -1:
         if tensor.origin is not None:
@@ -146,7 +176,7 @@ cdef class TorchAdapter(ExchangeAdapter):
 
     cdef int retain(self, Tensor tensor) except -1:
         # The tensor may be given other storage later, so it is the storage that has to be kept.
-        tensor.storage = untyped_storage(tensor.origin)
+        tensor.storage = call_method(untyped_storage, tensor.origin)
         if tensor.fixed_stream is None:
             tensor.owner = tensor.storage
         return 0
@@ -160,8 +190,9 @@ cdef class TorchAdapter(ExchangeAdapter):
         return 0
 
     cdef int pin(self, Tensor tensor) except -1:
-        if not (tensor.extent.size and on_host(tensor.dl.device) and is_resizable(tensor.storage)):
+        if not (tensor.extent.size and on_host(tensor.dl.device) and call_method(is_resizable, tensor.storage)):
             return 0
+        self.verify(tensor)
         # Only .numpy() marks a storage as fixed in size.
         array = tensor.origin
         if not (
@@ -173,7 +204,22 @@ cdef class TorchAdapter(ExchangeAdapter):
         ):
             array = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.storage)
         as_numpy(array)
+        self.expected_fresh = FRESH_STREAK
         return 0
+
+    cdef object own_numpy_view(self, object array):
+        if self.expected_fresh == 0 or type(array) is not TorchTensor or self.api == NULL or in_dual_level():
+            return None
+        self.expected_fresh -= 1
+        cdef DLTensor borrowed
+        try:
+            self.api.dltensor_from_py_object_no_sync(<void*>array, &borrowed)
+            # .numpy() makes the other checks that read() does.
+            if <uintptr_t>borrowed.data >= LARGEST_OFFSET and borrowed.device.device_type == kDLCPU:
+                return as_numpy(array)
+        except (RuntimeError, TypeError, BufferError):
+            pass  # read() explains
+        return None
 
     cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream):
         dtype = DTYPES.get(layout.dtype.name)

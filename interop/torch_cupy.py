@@ -5,7 +5,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from dlbridge._lookup import adapter_named
-from dlbridge._streams import as_stream, order
+from dlbridge._streams import as_stream
+from dlbridge.interop.wrapping import on_stream
 
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 # torch's pool remembers a stream by its handle for as long as it caches a block, so these must not die.
@@ -26,16 +27,10 @@ def shared_stream() -> Iterator[Any]:
 
     The stream first waits for CuPy's earlier work, and on exit CuPy's own stream waits for it.
     """
-    torch, cupy = _frameworks()
+    torch, _ = _frameworks()
     stream = torch.cuda.current_stream()
-    device_id = stream.device_index
-    own, shared = as_stream(cupy.cuda.get_current_stream(device_id)), as_stream(stream)
-    order(own, device_id, shared, device_id, "entering shared_stream()")
-    try:
-        with cupy.cuda.Stream.from_external(stream) as borrowed:
-            yield borrowed
-    finally:
-        order(shared, device_id, own, device_id, "leaving shared_stream()")
+    with on_stream(adapter_named("cupy"), as_stream(stream), stream.device_index) as borrowed:
+        yield borrowed
 
 
 def share_memory_pool() -> ExitStack:

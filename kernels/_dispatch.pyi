@@ -4,6 +4,8 @@ from typing import Any, final
 
 from dlbridge.kernels.plan import Planner
 
+by_token: Mapping[str, Op]
+
 class Symbol:
     """A stand-in for an array. An op that gets one as an operand returns `apply`'s answer."""
 
@@ -20,6 +22,7 @@ class Op:
 
     __name__: str
     __signature__: Signature
+    token: str
     operands: tuple[str, ...]
     planner: Planner
     definition: Any
@@ -33,5 +36,7 @@ class Op:
         doc: str | None = None,
     ) -> Op: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def invoke(self, operands: Sequence[Any], parameters: Mapping[str, Any]) -> Any:
+        """Call with the operands in order, and every other parameter by name."""
     def watch(self, unchanged: Callable[[], bool] | None) -> None:
         """Call `unchanged` before each call, and forget all plans when it answers False."""

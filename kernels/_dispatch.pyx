@@ -2,18 +2,20 @@
 
 cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
-from cpython.object cimport Py_TYPE, PyObject
+from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject
 from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcmp
 from dlbridge._device cimport on_cuda, on_host
 from dlbridge._layout cimport MAX_NDIM
-from dlbridge._lookup cimport adapter_of
-from dlbridge._tensor cimport Tensor, end_byte, first_byte, summary
+from dlbridge._lookup cimport adapter_for, read_operand
+from dlbridge._tensor cimport Tensor, ranges_overlap, same_view, summary
 from dlbridge._types cimport set_type_attribute
-from dlbridge.kernels._launch cimport as_scalar, read_operand
+from dlbridge.kernels._launch cimport as_scalar
 from dlbridge.kernels._replay cimport MAX_OPERANDS, Replay
 
+import os
+import weakref
 from inspect import Parameter
 
 from dlbridge import registry
@@ -39,13 +41,19 @@ cdef enum:
 
 cdef object services = registry.services
 cdef object REQUIRED = Parameter.empty
+# How a compiled graph names an op. No other process has the same token, so no cached graph can go stale.
+by_token = weakref.WeakValueDictionary()
 
 
-cdef class Symbol:
+class Symbol:
     """A stand-in for an array. An op that gets one as an operand returns `apply`'s answer."""
 
     def apply(self, op, operands, parameters, out):
         raise NotImplementedError
+
+
+cdef object symbol_class = Symbol
+cdef PyTypeObject* SYMBOL_TYPE = <PyTypeObject*>symbol_class
 
 
 @cython.final
@@ -89,8 +97,20 @@ cdef class Op:
                 self.positional_count += 1
         self.plans = {}
         vars(self).update(__name__=name, __qualname__=name, __signature__=signature, __doc__=doc)
+        vars(self)["token"] = token = f"{name}:{os.urandom(8).hex()}"
+        by_token[token] = self
         self.vectorcall = <void*>call
         enable_vectorcall(self, &self.vectorcall)
+
+    def invoke(self, operands, parameters):
+        """Call with the operands in order, and every other parameter by name."""
+        cdef PyObject* slots[MAX_PARAMETERS]
+        cdef tuple values = (*operands, None, *[parameters[key] for key in self.slot_names[len(self.operands) + 1:]])
+        if len(values) != len(self.slot_names):
+            raise TypeError(f"{self.name} has {len(self.operands)} operands, not {len(operands)}")
+        for slot in range(len(values)):
+            slots[slot] = PyTuple_GET_ITEM(values, slot)
+        return dispatch(self, slots)
 
     def watch(self, unchanged):
         """Call `unchanged` before each call, and forget all plans when it answers False."""
@@ -161,7 +181,7 @@ cdef object dispatch(Op op, PyObject** slots):
     cdef Tensor tensor, lead = None, out = None, differentiable = None
     cdef object lead_array = None, out_array = <object>slots[count]
     for slot in range(count + 1):
-        if isinstance(<object>slots[slot], Symbol):
+        if PyObject_TypeCheck(<object>slots[slot], SYMBOL_TYPE):
             return (<object>slots[slot]).apply(op, given_operands(op, slots), parameters_of(op, slots), out_array)
     for slot in range(count):
         given = <object>slots[slot]
@@ -186,6 +206,7 @@ cdef object dispatch(Op op, PyObject** slots):
         return differentiable.source.record(op, given_operands(op, slots), parameters_of(op, slots))
 
     cdef int place = place_of(op, lead)
+    cdef dict moved = None
     for slot in range(count):
         if type(values[slot]) is Tensor and place_of(op, <Tensor>values[slot]) != place:
             permit_move(op.name, values[slot].device, lead.device)
@@ -193,25 +214,19 @@ cdef object dispatch(Op op, PyObject** slots):
                 values[slot], f"placement for {op.name}", "cpu" if place == HOST else place, None, lead.source,
                 lead.fixed_stream,
             )
+            moved = {**(moved or {}), slot: values[slot]}
     cdef Replay replay = find_replay(op, values, slots, place)
     if replay.composite is not None:
-        return replay.composite(*given_operands(op, slots), out=out_array)
+        operands = given_operands(op, slots)
+        if moved is not None:
+            operands = [moved.get(slot, given) for slot, given in enumerate(operands)]
+        return replay.composite(*operands, out=out_array)
     if out is None:
-        return replay.run(values, lead, adapter_of(lead_array), False)
+        return replay.run(values, lead, adapter_for(lead_array), False)
     if separate_from_out(values, replay.in_place):
         replay = find_replay(op, values, slots, place)
     replay.run(values, lead, None, True)
     return out_array
-
-
-cdef bint same_view(Tensor first, Tensor second) noexcept:
-    cdef int ndim = first.dl.ndim
-    return (
-        first.dl.data == second.dl.data
-        and first.dtype.itemsize == second.dtype.itemsize
-        and ndim == second.dl.ndim
-        and memcmp(first.dl.shape, second.dl.shape, 2 * ndim * sizeof(int64_t)) == 0  # the strides follow
-    )
 
 
 cdef bint separate_from_out(list values, bint in_place) except -1:
@@ -222,10 +237,11 @@ cdef bint separate_from_out(list values, bint in_place) except -1:
     for slot in range(len(values) - 1):
         if type(values[slot]) is Tensor:
             tensor = <Tensor>values[slot]
-            if first_byte(tensor) < end_byte(out) and first_byte(out) < end_byte(tensor):
-                if not (in_place and same_view(tensor, out)):
-                    values[slot] = services["duplicate"](tensor, "out overlaps this operand")
-                    replaced = True
+            if ranges_overlap(tensor, out) and not (in_place and same_view(tensor, out)):
+                values[slot] = services["duplicate"](
+                    tensor, "out overlaps this operand", None, None, out.source, out.fixed_stream
+                )
+                replaced = True
     return replaced
 
 

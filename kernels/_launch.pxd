@@ -34,4 +34,3 @@ cdef class Schedule:
 cdef Schedule schedule(Tensor lead, list values)
 cdef int pack_scalar(object scalar, DType dtype, Value* value) except -1
 cdef object as_scalar(object value)
-cdef Tensor read_operand(object array, bint may_copy)

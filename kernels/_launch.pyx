@@ -6,10 +6,8 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from libc.stdint cimport int64_t, uint64_t
 from dlbridge cimport _release
-from dlbridge._adapter cimport Adapter
 from dlbridge._driver cimport Handle, check_status, cuda, enter_device, leave_device
 from dlbridge._dtype cimport DType
-from dlbridge._lookup cimport adapter_of, read_materialized
 from dlbridge._release cimport retry_postponed
 from dlbridge._streams cimport Stream, capture_of, handle_of, order, same_stream
 from dlbridge._tensor cimport Tensor, stream_of
@@ -37,17 +35,6 @@ cdef object as_scalar(object value):
         item = value.item()
         return None if isinstance(item, NumPyScalar) else as_scalar(item)
     return None
-
-
-cdef Tensor read_operand(object array, bint may_copy):
-    """A Tensor for the length of one call."""
-    cdef Adapter adapter = adapter_of(array)
-    try:
-        return adapter.read(array, None)
-    except BufferError as refusal:
-        if not may_copy:
-            raise
-        return read_materialized(adapter, array, refusal)
 
 
 cdef int pack_integer(object scalar, DType dtype, Value* value) except -1:

@@ -10,8 +10,7 @@ from dlbridge._device cimport on_cuda
 from dlbridge._driver cimport Handle
 from dlbridge._dtype cimport as_dtype
 from dlbridge._layout cimport Layout
-from dlbridge._streams cimport Stream
-from dlbridge._tensor cimport Tensor, hand_over
+from dlbridge._tensor cimport Tensor, empty_beside
 from dlbridge.kernels._launch cimport Geometry, Schedule, Value, pack_scalar, schedule
 
 import contextvars
@@ -63,15 +62,6 @@ cdef class Step:
         return plan.launch(self.function, &self.geometry, arguments, self.name)
 
 
-cdef Tensor allocate(Tensor like, Layout layout, Stream stream):
-    """New memory from the framework of `like`, ready on its stream."""
-    cdef Tensor tensor = like.source.empty(layout, like.dl.device, stream)
-    if like.fixed_stream is not None and tensor.fixed_stream is None:
-        tensor.source.retain(tensor)
-        tensor = hand_over(tensor, stream)
-    return tensor
-
-
 cdef object deliver(Tensor result, Adapter framework, bint captured):
     if result.source is framework and result.fixed_stream is None:
         return result.origin
@@ -87,6 +77,8 @@ cdef object host_view(object value):
     if type(value) is not Tensor:
         return value
     cdef Tensor tensor = <Tensor>value
+    if tensor.mirrors_origin:
+        return tensor.origin
     return numpy_view(&tensor.dl, tensor.dtype, tensor.readonly, tensor)
 
 
@@ -127,7 +119,7 @@ cdef class Replay:
             (<Tensor>values[operand_count]).source.mark_written(<Tensor>values[operand_count])
         else:
             for layout in self.results:
-                values.append(allocate(lead, <Layout>layout, None if plan is None else plan.stream))
+                values.append(empty_beside(lead, <Layout>layout, None if plan is None else plan.stream))
 
         if plan is None:
             run_on_host(self, values)
@@ -136,7 +128,7 @@ cdef class Replay:
                 if type(values[slot]) is Tensor:
                     slots[slot].pointer = (<Tensor>values[slot]).dl.data
             if self.workspace is not None:
-                workspace = allocate(lead, self.workspace, plan.stream)
+                workspace = empty_beside(lead, self.workspace, plan.stream)
                 slots[len(values)].pointer = workspace.dl.data
             try:
                 for step in self.launches:

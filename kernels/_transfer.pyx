@@ -4,9 +4,11 @@ from libc.stdint cimport uintptr_t
 from libc.string cimport memcpy
 from dlbridge cimport _streams, _tensor
 from dlbridge._device cimport ANY_INDEX, as_device, device_from_dlpack, on_cuda, on_host, same_place
-from dlbridge._driver cimport Handle, check_status, cuda, enter_device, leave_device
+from dlbridge._driver cimport (
+    Handle, Outside, check_status, cuda, enter_device, leave_device, step_back, step_outside_captures,
+)
 from dlbridge._layout cimport Layout, is_dense
-from dlbridge._streams cimport Stream, block_host, capture_of, handle_of, order as order_streams
+from dlbridge._streams cimport Stream, block_host, capture_of, check_can_follow, handle_of, order as order_streams
 from dlbridge._tensor cimport Source, Tensor, byte_count, hand_over, stream_of, summary
 from dlbridge.dlpack cimport DLDevice, kDLCPU, kDLCUDA
 
@@ -24,7 +26,10 @@ cdef DLDevice destination(Tensor tensor, object device) except *:
         raise BufferError(f"dlbridge cannot copy memory on {tensor.device}; let its own framework move it")
     if on_host(place):
         return DLDevice(kDLCPU, 0)
-    return DLDevice(kDLCUDA, driver.current_device() if place.device_id == ANY_INDEX else place.device_id)
+    if place.device_id == ANY_INDEX:
+        return DLDevice(kDLCUDA, driver.current_device())
+    leave_device(enter_device(place.device_id))  # so that a wrong index is refused here, not by a framework
+    return DLDevice(kDLCUDA, place.device_id)
 
 
 cdef Layout layout_of_copy(Tensor tensor, object order):
@@ -43,7 +48,10 @@ cdef Tensor allocate(Tensor like, Layout layout, DLDevice device, Source allocat
         allocator = like.source
         if stream is None and same_place(like.dl.device, device):
             stream = like.fixed_stream
-    cdef Tensor tensor = allocator.empty(layout, device, allocator.stream_on(device.device_id) if stream is None else stream)
+    cdef Stream ready_on = allocator.stream_on(device.device_id) if stream is None else stream
+    if on_cuda(like.dl.device):
+        check_can_follow(stream_of(like), like.dl.device.device_id, ready_on, device.device_id)
+    cdef Tensor tensor = allocator.empty(layout, device, ready_on)
     tensor.source.retain(tensor)
     return tensor if stream is None else hand_over(tensor, stream)
 
@@ -51,10 +59,11 @@ cdef Tensor allocate(Tensor like, Layout layout, DLDevice device, Source allocat
 cdef int enqueue_memcpy(Tensor target, Tensor tensor, Stream stream, int device_id) except -1:
     cdef Handle handle = handle_of(stream)
     cdef size_t nbytes = byte_count(tensor)
-    cdef int status, pushed = enter_device(device_id)
+    cdef int status
+    cdef Outside outside = step_outside_captures(device_id)
     with nogil:
         status = cuda.cuMemcpyAsync(target.dl.data, tensor.dl.data, nbytes, handle)
-    leave_device(pushed)
+    step_back(outside)
     return check_status(status, "cuMemcpyAsync")
 
 
@@ -76,12 +85,13 @@ cdef int move_bytes(Tensor target, Tensor tensor) except -1:
         if source is not None or driver.is_pinned(<uintptr_t>tensor.dl.data):
             block_host(stream, device_id, "a copy with host memory")
     else:
-        if not order_streams(source, source_id, stream, target_id, "copy") and capture_of(source, source_id):
-            raise BufferError(
-                f"cannot copy from {source} to {stream} across the boundary of a graph capture; "
-                "put both frameworks on the capturing stream with dlbridge.shared_stream()"
+        order_streams(source, source_id, stream, target_id, "copy")
+        if source_id == target_id:
+            enqueue_memcpy(target, tensor, stream, target_id)
+        else:
+            driver.copy_between_devices(
+                <uintptr_t>target.dl.data, target_id, <uintptr_t>tensor.dl.data, source_id, nbytes, handle_of(stream)
             )
-        enqueue_memcpy(target, tensor, stream, target_id)
         order_streams(stream, target_id, source, source_id, "copy")
     return 0
 
