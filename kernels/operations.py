@@ -3,6 +3,7 @@
 from dlbridge.kernels import copying, elementwise_table
 from dlbridge.kernels._dispatch import Op
 from dlbridge.kernels.cross_entropy import CROSS_ENTROPY
+from dlbridge.kernels.matmul import MATMUL
 from dlbridge.kernels.reductions import REDUCTIONS
 from dlbridge.kernels.selection import SELECTION
 from dlbridge.kernels.softmax import SOFTMAX
@@ -17,6 +18,7 @@ FAMILIES = {
     "Selection": SELECTION,
     "Copying and filling": copying.COPYING,
     "Reductions": REDUCTIONS,
+    "Linear algebra": (MATMUL,),
     "Neural networks": (*elementwise_table.ACTIVATIONS, *SOFTMAX, CROSS_ENTROPY),
 }
 OPS: dict[str, Op] = {

@@ -1,0 +1,149 @@
+"""Ops and wrapped functions as nodes of torch's autograd graph."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from dlbridge._dtype import DType, as_dtype
+from dlbridge._lookup import adapter_named
+from dlbridge.interop._convert import may_overlap, to_torch
+from dlbridge.interop.torch_gradients import Outline, backpropagate, call_for_torch, is_array, reads
+from dlbridge.interop.wrapping import Wrapped, arrays_in, map_arrays
+from dlbridge.kernels._dispatch import Op
+from dlbridge.kernels.definition import Definition
+from dlbridge.kernels.namespace import xp
+from dlbridge.kernels.symbols import ArraySymbol, Traced
+
+
+def _refuse_second_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("dlbridge's gradients are not differentiable in turn; drop create_graph=True")
+
+
+def _for_backward(array: Any) -> torch.Tensor:
+    """torch notices writes to its own tensors only, so another framework's array is saved as a copy."""
+    return array if isinstance(array, torch.Tensor) else to_torch(array, copy=True)
+
+
+def _is_differentiable(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+class _OpNode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: Op, parameters: Mapping[str, Any], *operands: Any) -> Any:
+        result = call_for_torch(op, operands, parameters)
+        if not _is_differentiable(result):
+            ctx.mark_non_differentiable(result)
+            return result
+        if any(result is operand for operand in operands):
+            result = xp.copy(result)  # astype(copy=False): torch would need a view, which is its own op
+        values = (*operands, result)
+        ctx.op, ctx.parameters = op, parameters
+        ctx.saved_positions = [each for each in reads(op, ctx.needs_input_grad[2:]) if is_array(values[each])]
+        ctx.save_for_backward(*(_for_backward(values[position]) for position in ctx.saved_positions))
+        ctx.outlines = [Outline.of(value) if is_array(value) else value for value in values]
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        _refuse_second_derivative()
+        values = list(ctx.outlines)
+        for position, saved in zip(ctx.saved_positions, ctx.saved_tensors, strict=True):
+            values[position] = saved
+        *operands, result = values
+        return None, None, *backpropagate(ctx.op, operands, ctx.parameters, result, grad, ctx.needs_input_grad[2:])
+
+
+class Stepwise(Traced):
+    """An argument of a fused function that needs a gradient: each op on it runs at once and joins the graph."""
+
+    why_no_value = ArraySymbol.why_no_value
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor, self.shape, self.ndim, self.size = tensor, tuple(tensor.shape), tensor.ndim, tensor.numel()
+
+    @property
+    def dtype(self) -> DType | str:
+        name = str(self.tensor.dtype).removeprefix("torch.")
+        return name if torch.compiler.is_dynamo_compiling() else as_dtype(name)  # Dynamo cannot hold a DType
+
+    def apply(self, op: Op, operands: tuple[Any, ...], parameters: Mapping[str, Any], out: object) -> Any:
+        if not isinstance(op.definition, Definition):
+            return op.definition.inline(operands, parameters)
+        return Stepwise(op.invoke([getattr(operand, "tensor", operand) for operand in operands], parameters))
+
+
+def _record_fused(op: Op, operands: Sequence[Any], parameters: Mapping[str, Any]) -> Any:
+    arguments = [Stepwise(_for_backward(operand)) if is_array(operand) else operand for operand in operands]
+    returned = op.definition.inline(arguments, parameters)
+    return tuple(each.tensor for each in returned) if isinstance(returned, tuple | list) else returned.tensor
+
+
+def record(op: Op, operands: Sequence[Any], parameters: Mapping[str, Any]) -> Any:
+    if not isinstance(op.definition, Definition):
+        return _record_fused(op, operands, parameters)
+    if op.definition.gradient is not None:
+        return _OpNode.apply(op, parameters, *operands)
+    with torch.no_grad():
+        return call_for_torch(op, operands, parameters)
+
+
+def _refilled(structure: Any, arrays: Sequence[Any]) -> Any:
+    remaining = iter(arrays)
+    return map_arrays(lambda _: next(remaining), structure)
+
+
+def _hollowed(structure: Any) -> Any:
+    """The structure alone, which keeps no array alive."""
+    return map_arrays(lambda _: _PLACEHOLDER, structure)
+
+
+_PLACEHOLDER = torch.empty(0, device="cpu")
+
+
+class _WrappedNode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, wrapped: Wrapped, call: Any, returned: list[Any], *arrays: Any) -> Any:
+        args, kwargs = _refilled(call, arrays)
+        ctx.save_for_backward(*map(_for_backward, arrays))
+        result = wrapped.run(wrapped.function, args, kwargs, arrays[0], adapter_named("torch"))
+        ctx.wrapped, ctx.call, ctx.result = wrapped, call, _hollowed(result)
+        returned.append(ctx.result)
+        results = [_apart_from(arrays, each) for each in arrays_in(result)]
+        ctx.mark_non_differentiable(*(each for each in results if not _is_differentiable(each)))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        _refuse_second_derivative()
+        inputs, wrapped = ctx.saved_tensors, ctx.wrapped
+        # Copies, so that the function may write to them: torch shares one gradient among several nodes.
+        compact = [xp.copy(grad, layout="C") for grad in grads]
+        args, kwargs = _refilled(ctx.call, inputs)
+        returned = wrapped.run(
+            wrapped.backward, (_refilled(ctx.result, compact), *args), kwargs, compact[0], adapter_named("torch")
+        )
+        gradients = list(returned) if isinstance(returned, tuple | list) else [returned]
+        if len(gradients) != len(inputs):
+            raise ValueError(
+                f"backward returned {len(gradients)} gradients for {len(inputs)} array arguments; "
+                "return one for each, in order, with None where there is none"
+            )
+        # Copies again: torch adds into a gradient that it believes to be the only user of its memory.
+        return None, None, None, *(
+            xp.copy(gradient) if needed and gradient is not None else None
+            for gradient, needed in zip(gradients, ctx.needs_input_grad[3:], strict=True)
+        )
+
+
+def _apart_from(inputs: Sequence[Any], result: torch.Tensor) -> Any:
+    """torch cannot see that a result is a view of an input, so a write to it would go unnoticed."""
+    return xp.copy(result) if any(may_overlap(result, array) for array in inputs) else result
+
+
+def record_wrapped(wrapped: Wrapped, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    returned: list[Any] = []
+    results = _WrappedNode.apply(wrapped, _hollowed((args, kwargs)), returned, *arrays_in((args, kwargs)))
+    return _refilled(returned[0], results)

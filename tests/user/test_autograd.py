@@ -1,0 +1,179 @@
+"""Ops and fused functions as nodes of torch's autograd graph."""
+
+import numpy as np
+import pytest
+import torch
+from torch.autograd import gradcheck
+
+import dlbridge as db
+from dlbridge.kernels.operations import OPS
+
+
+def leaf(*shape, low=0.2, high=0.9, dtype=torch.float64, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    values = torch.rand(shape, dtype=dtype, generator=generator)
+    return (values * (high - low) + low).requires_grad_()
+
+
+SPECIAL = {"where", "clip", "astype", "matmul", "cross_entropy"}
+DIFFERENTIABLE = sorted(name for name, op in OPS.items() if op.definition.gradient and name not in SPECIAL)
+ON_REALS = [name for name in DIFFERENTIABLE if name != "imag"]
+
+
+def operands_for(name, dtype):
+    low = 1.2 if name == "acosh" else 0.2
+    shapes = [(2, 3), (3,)][: len(OPS[name].operands)]
+    return [leaf(*shape, low=low, high=low + 0.7, dtype=dtype, seed=i) for i, shape in enumerate(shapes)]
+
+
+@pytest.mark.parametrize("name", ON_REALS)
+def test_every_rule_matches_finite_differences(name):
+    assert gradcheck(OPS[name], operands_for(name, torch.float64))
+
+
+def takes_complex(name):
+    try:
+        OPS[name](*(x.detach() for x in operands_for(name, torch.complex128)))
+    except TypeError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if takes_complex(name)])
+def test_complex_rules_match_finite_differences(name):
+    assert gradcheck(OPS[name], operands_for(name, torch.complex128))
+
+
+@pytest.mark.parametrize("name", ON_REALS)
+def test_a_value_overwritten_before_backward_is_an_error_or_harmless(name):
+    def gradients(spoil):
+        leaves = operands_for(name, torch.float64)
+        operands = [x * 1 for x in leaves]
+        result = OPS[name](*operands)
+        weights = torch.arange(1.0, result.numel() + 1, dtype=result.dtype).reshape(result.shape)
+        loss = (result * weights).sum()
+        if spoil is not None:
+            with torch.no_grad():
+                [*operands, result][spoil].fill_(0.123)
+        return torch.autograd.grad(loss, leaves)
+
+    expected = gradients(None)
+    for spoil in range(len(expected) + 1):
+        try:
+            torch.testing.assert_close(gradients(spoil), expected)
+        except RuntimeError as error:
+            assert "modified by an inplace operation" in str(error)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: db.add(x, y).relu_(),
+        lambda x, y: db.matmul(x, y).add_(1),
+        lambda x, y: db.multiply(x, y).mul_(2),
+        lambda x, y: db.sum(db.add(x, y)).div_(3),
+        lambda x, y: db.mean(db.add(x, y), axis=0).div_(3),
+        lambda x, y: db.cross_entropy(x + y, torch.tensor([0, 2, 1])).div_(3),
+    ],
+)
+def test_results_that_the_gradient_ignores_may_be_changed_in_place(function):
+    assert gradcheck(function, [leaf(3, 3), leaf(3, 3, seed=1)])
+
+
+@pytest.mark.parametrize("name", ["sum", "prod", "mean", "max", "min"])
+@pytest.mark.parametrize(("axis", "keepdims"), [(0, False), (-1, True), ((0, 2), False)])
+def test_reductions_over_axes(name, axis, keepdims):
+    assert gradcheck(lambda x: OPS[name](x, axis=axis, keepdims=keepdims), [leaf(2, 3, 4)])
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [((3,), (3,)), ((2, 3), (3,)), ((3,), (3, 2)), ((2, 3), (3, 4)), ((2, 1, 2, 3), (3, 3, 2)), ((3,), (2, 3, 4))],
+)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_matmul(first, second, dtype):
+    assert gradcheck(db.matmul, [leaf(*first, dtype=dtype), leaf(*second, dtype=dtype, seed=1)])
+
+
+def test_selection_and_losses():
+    mask, labels = np.array([True, False, True]), np.array([2, 0])
+    assert gradcheck(lambda x, y: db.where(mask, x, y), [leaf(2, 3), leaf(3, seed=1)])
+    assert gradcheck(lambda x, high: db.clip(x, 0.4, high), [leaf(2, 3), leaf(3, low=0.5, seed=1)])
+    for reduction in ("mean", "sum", "none"):
+        assert gradcheck(lambda x, how=reduction: db.cross_entropy(x, labels, reduction=how), [leaf(2, 3)])
+
+
+def test_gradients_come_back_in_each_operands_dtype():
+    narrow, real = leaf(3, dtype=torch.float32), leaf(3, seed=1)
+    result = db.multiply(db.astype(narrow, "float64"), db.multiply(real, 2 + 1j))
+    result.real.sum().backward()
+    torch.testing.assert_close(narrow.grad, 2 * real.detach().float())
+    torch.testing.assert_close(real.grad, 2 * narrow.detach().double())
+
+
+def test_another_frameworks_first_operand_still_gives_a_torch_result():
+    weights, batch = leaf(3), np.arange(3.0)[::-1]
+    result = db.multiply(batch, weights)
+    batch[:] = -1  # as a loader that reuses its buffer would
+    result.sum().backward()
+    assert weights.grad.tolist() == [2, 1, 0]
+
+
+def test_gradients_do_not_share_memory():
+    x, y = leaf(3), leaf(3)
+    for _ in range(2):
+        (db.add(x, y) * 2).sum().backward()
+        db.sum(x).backward()
+    assert (x.grad.tolist(), y.grad.tolist()) == ([6] * 3, [4] * 3)
+
+
+def test_results_without_a_gradient_are_plain_torch_tensors():
+    x = leaf(3)
+    for result in (db.greater(np.ones(3), x), db.argmax(x), db.astype(x, "int32"), db.zeros_like(x)):
+        assert isinstance(result, torch.Tensor)
+        assert not result.requires_grad
+
+
+def test_out_is_refused_while_recording():
+    x, out = leaf(3), np.zeros(3)
+    with pytest.raises(ValueError, match="out="):
+        db.add(x, 1, out=out)
+    with pytest.raises(ValueError, match="out="):
+        db.add(out, 1, out=x)
+    with torch.no_grad():
+        np.testing.assert_array_equal(db.add(x, 1, out=out), x + 1)
+
+
+def test_second_derivatives_are_refused():
+    x = leaf(3)
+    with pytest.raises(RuntimeError, match="create_graph"):
+        torch.autograd.grad(db.exp(x).sum(), x, create_graph=True)
+
+
+def test_fused_functions_join_the_graph():
+    offset = np.linspace(0, 1, 3)
+
+    @db.fuse
+    def both(shift, x, y, scale):
+        hidden = db.tanh(shift + x * scale) * y
+        return hidden**2, db.sum(1 - hidden, axis=0)
+
+    assert gradcheck(lambda x, y: both(offset, x, y, 1.5), [leaf(2, 3), leaf(3, seed=1)])
+
+
+def test_a_captured_number_counts_as_of_the_forward_call():
+    scale = 2.0
+    scaled = db.fuse(lambda x: x * scale)
+    x = leaf(3)
+    result = scaled(x)
+    scale = 5.0
+    result.sum().backward()
+    assert x.grad.tolist() == [2] * 3
+
+
+@pytest.mark.device_only
+def test_mixed_frameworks_on_a_side_stream(cuda):
+    values = np.linspace(0.1, 2, 12).reshape(3, 4)
+    with cuda.using(cuda.stream("torch")):
+        weights, other = leaf(4, 2).detach().cuda().requires_grad_(), cuda.cupy(values)
+        assert gradcheck(lambda w: db.softmax(db.relu(db.matmul(other, w)), axis=1), [weights])

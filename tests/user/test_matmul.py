@@ -1,0 +1,81 @@
+import cupy
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import dlbridge as db
+
+SHAPES = [((3,), (3,)), ((2, 3), (3,)), ((3,), (2, 3, 4)), ((5, 3), (3, 4)), ((2, 1, 2, 3), (3, 3, 2)), ((2, 0), (0, 3))]
+
+
+def small_integers(shape, dtype, seed=0):
+    return np.random.default_rng(seed).integers(0, 4, shape).astype(dtype)
+
+
+@pytest.fixture
+def cublas(cuda, monkeypatch):
+    """The simulator has no cuBLAS, so CuPy's matmul is played by NumPy's, on the stream CuPy would use."""
+    if cuda.simulated:
+        monkeypatch.setattr(cupy, "matmul", lambda a, b: cuda.cupy(np.matmul(cuda.read(a), cuda.read(b))))
+    return cuda
+
+
+@pytest.mark.parametrize(("first", "second"), SHAPES)
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", ml_dtypes.bfloat16, "float32", "complex128"])
+def test_on_the_cpu(first, second, dtype):
+    a, b = small_integers(first, dtype), small_integers(second, dtype, 1)
+    result = db.matmul(db.to_torch(a), b)
+    assert isinstance(result, torch.Tensor)
+    np.testing.assert_array_equal(db.to_numpy(result), np.matmul(a, b).astype(dtype), strict=True)
+
+
+def test_half_types_accumulate_in_float32():
+    ones = np.ones(1000, ml_dtypes.bfloat16)
+    assert db.matmul(ones, ones) == 1000
+
+
+def test_operands_are_promoted_and_out_may_overlap_them():
+    a, b = small_integers((3, 3), "float32"), small_integers((3, 3), "int16", 1)
+    expected = a @ b @ a.T
+    handle = db.from_dlpack(a.copy())
+    handle @= b
+    np.testing.assert_array_equal(db.to_numpy(handle @ a.T), expected, strict=True)
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match=r"\(2, 3\) and \(2, 3\)"):
+        db.matmul(np.ones((2, 3)), np.ones((2, 3)))
+    with pytest.raises(TypeError, match="multiply"):
+        db.matmul(np.ones(3), 2)
+
+
+@pytest.mark.parametrize(("first", "second"), SHAPES)
+@pytest.mark.parametrize("dtype", ["bool", "int32", ml_dtypes.bfloat16, "float32", "complex64"])
+@pytest.mark.parametrize(("lead", "other"), [("torch", "cupy"), ("cupy", "torch")])
+def test_on_the_gpu(cublas, first, second, dtype, lead, other):
+    a, b = small_integers(first, dtype), small_integers(second, dtype, 1)
+    x = cublas.array(lead, a)
+    with cublas.using(cublas.stream(other)):
+        result = db.matmul(x, cublas.array(other, b))
+    assert type(result) is type(x)
+    np.testing.assert_array_equal(cublas.read(result), np.matmul(a, b).astype(dtype), strict=True)
+
+
+def test_reversed_operand_and_overlapping_out_on_the_gpu(cublas):
+    a = small_integers((4, 4), "float32")
+    x = cublas.torch(a)
+    assert db.matmul(x, cublas.cupy(a[::-1]), out=x) is x
+    np.testing.assert_array_equal(cublas.read(x), a @ a[::-1])
+
+
+@pytest.mark.parametrize("lead", ["cupy", "Tensor"])
+def test_placement_applies_on_the_gpu(cublas, lead):
+    a = small_integers((4, 4), "float32")
+    x = cublas.cupy(a) if lead == "cupy" else db.from_dlpack(cublas.cupy(a))
+    with pytest.raises(ValueError, match="placement"):
+        db.matmul(x, a)
+    with db.options(placement="copy"):
+        result = db.matmul(x, a)
+    assert type(result) is type(x)
+    np.testing.assert_array_equal(cublas.read(result), a @ a)
