@@ -3,7 +3,7 @@
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport uintptr_t
 from dlbridge cimport _streams
-from dlbridge._capsule cimport adopt_capsule, adopt_versioned, export_capsule
+from dlbridge._capsule cimport Managed, adopt_capsule, adopt_versioned, export_capsule
 from dlbridge._device cimport as_device, device_from_dlpack, on_cuda
 from dlbridge._driver cimport Handle
 from dlbridge._layout cimport Layout
@@ -56,19 +56,20 @@ cdef class Adapter(Source):
                 stream = consumer if type(consumer) is Stream else (<Source?>consumer).stream_on(device.device_id)
         handle = None if stream is _streams.LEGACY else -1 if stream is _streams.UNORDERED else handle_of(stream)
         capsule, dialect = negotiate(array, handle, self.dialects)
-        managed = adopt_capsule(capsule)
-        if managed.flags & DLPACK_FLAG_BITMASK_IS_COPIED:
-            raise BufferError(f"{type(array).__name__} exports only copies; pass copy=None to accept one")
-        cdef Tensor tensor = tensor_from_managed(self, managed)
-        tensor.origin = array
+        cdef Tensor tensor = tensor_over(self, array, adopt_capsule(capsule))
         return self.settle(tensor, _streams.LEGACY if dialect == NO_KEYWORDS else stream)
 
     cpdef object build(self, Tensor tensor):
         """Return the framework's array over a tensor that `accepts` allows, its stream already ordered."""
         raise NotImplementedError(f"the {self.name} adapter states what it accepts, but has no build()")
 
+    def check_consumable(self, tensor):
+        """Raise if `build` would refuse even a copy of this tensor. Asked before one is made or suggested."""
+
     cpdef object materialize(self, object array):
         """Return a plain copy of an array that `read` refused, or None if a copy would not help."""
+        if type(self).read not in ((<object>Adapter).read, (<object>ExchangeAdapter).read):
+            return None  # asking the array itself would go around the override's own refusals
         try:
             return array.__dlpack__(stream=None, max_version=MAX_VERSION, copy=None)
         except Exception:
@@ -116,6 +117,19 @@ cdef class Adapter(Source):
         return tensor
 
 
+cdef Tensor tensor_over(Adapter adapter, object array, Managed exported):
+    if exported.flags & DLPACK_FLAG_BITMASK_IS_COPIED:
+        raise BufferError(f"{type(array).__name__} exports only copies; pass copy=None to accept one")
+    cdef Tensor tensor = tensor_from_managed(adapter, exported)
+    tensor.origin = array
+    return tensor
+
+
+cdef object refusal(object array, object error):
+    cause = str(error).partition("\n")[0]  # a C++ backtrace may follow
+    return BufferError(f"this {type(array).__name__} cannot be shared: {cause}")
+
+
 cdef object request(object array, object stream, int dialect):
     if dialect == ALL_KEYWORDS:
         return array.__dlpack__(stream=stream, max_version=MAX_VERSION, copy=False)
@@ -135,9 +149,11 @@ cdef tuple negotiate(object array, object stream, dict dialects):
             # A RuntimeError may be about this array alone, so it teaches nothing about the type.
             unknown_keyword = unknown_keyword and isinstance(error, TypeError)
             if dialect == NO_KEYWORDS:
-                raise BufferError(f"this {type(array).__name__} cannot be shared: {error}") from error
+                raise refusal(array, error) from error
+        except ValueError as error:  # how the first Array API to have copy=False refused it
+            raise refusal(array, error) from error
         else:
-            if unknown_keyword and dialect != ALL_KEYWORDS:
+            if unknown_keyword and dialect != ALL_KEYWORDS and hasattr(type(array), "__dlpack__"):
                 dialects[type(array)] = dialect
             return capsule, dialect
 
@@ -160,10 +176,13 @@ cdef class ExchangeAdapter(Adapter):
 
     cpdef Tensor read(self, object array, object consumer):
         cdef DLManagedTensorVersioned* managed = NULL
-        self.api.managed_tensor_from_py_object_no_sync(<void*>array, &managed)
-        cdef Tensor tensor = tensor_from_managed(self, adopt_versioned(managed))
-        tensor.origin = array
-        return tensor
+        try:
+            self.api.managed_tensor_from_py_object_no_sync(<void*>array, &managed)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise refusal(array, error) from error
+        if managed == NULL:
+            raise refusal(array, "its C exchange API exported nothing")
+        return tensor_over(self, array, adopt_versioned(managed))
 
     cdef Stream stream_on(self, int device_id):
         cdef void* handle = NULL

@@ -3,6 +3,8 @@
 cimport cython
 from dlbridge.dlpack cimport DLDevice, DLDeviceType
 
+import numbers
+
 TYPE_NAMES = {
     1: "cpu", 2: "cuda", 3: "cuda_host", 4: "opencl", 7: "vulkan", 8: "metal", 9: "vpi", 10: "rocm",
     11: "rocm_host", 12: "ext_dev", 13: "cuda_managed", 14: "oneapi", 15: "webgpu", 16: "hexagon", 17: "maia",
@@ -38,7 +40,9 @@ cdef class Device:
 
 
 cdef Device device_from_dlpack(DLDevice dl):
-    key = (<long long>dl.device_type << 32) | <unsigned int>dl.device_id
+    if on_host(dl):
+        dl.device_id = 0  # there is one host, however its producer numbers it
+    key = (<unsigned long long><unsigned int>dl.device_type << 32) | <unsigned int>dl.device_id
     cdef Device device = by_fields.get(key)
     if device is None:
         device = by_fields[key] = Device.__new__(Device)
@@ -57,7 +61,7 @@ cdef Device parse(str text):
     if name not in TYPE_CODES or (colon and not (number.isdecimal() and len(number) < 10)):
         raise ValueError(f"{text!r} is not a device; pass 'cpu', 'cuda' or 'cuda:<index>'")
     cdef DLDevice dl = DLDevice(<DLDeviceType><int>TYPE_CODES[name], int(number) if colon else ANY_INDEX)
-    if on_host(dl) or dl.device_type == kDLCUDAManaged:
+    if dl.device_type == kDLCUDAManaged:
         dl.device_id = 0
     device = by_text[text] = device_from_dlpack(dl)
     return device
@@ -75,4 +79,4 @@ cpdef Device as_device(object device):
     if hasattr(device, "platform"):
         return parse(f"{device.platform}:{device.local_hardware_id}")
     index = getattr(device, "id", device)
-    return parse(f"cuda:{index}" if type(index) is int else str(device))
+    return parse(f"cuda:{index}" if isinstance(index, numbers.Integral) else str(device))

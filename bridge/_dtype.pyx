@@ -163,8 +163,10 @@ cpdef DType as_dtype(object dtype):
     if type(dtype) is DType:
         return <DType>dtype
     cdef DType found
+    # With its class, as one framework's dtypes equal plain integers.
+    key = dtype if type(dtype) is str or isinstance(dtype, type) else (type(dtype), dtype)
     try:
-        found = by_spelling.get(dtype)
+        found = by_spelling.get(key)
         if found is None:
             if not isinstance(dtype, (numpy.dtype, type)):
                 found = parse(str(getattr(dtype, "name", dtype)).rpartition(".")[2])
@@ -174,5 +176,5 @@ cpdef DType as_dtype(object dtype):
         found = None
     if found is None:
         raise TypeError(f"{dtype!r} is not a numeric dtype; pass a name such as 'float32'")
-    by_spelling[dtype] = found
+    by_spelling[key] = found
     return found

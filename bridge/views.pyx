@@ -100,7 +100,7 @@ def select(array, index):
                 ndim, axis = ndim + 1, axis + 1
         elif type(item) is slice:
             PySlice_GetIndicesEx(item, tensor.dl.shape[axis], &start, &stop, &step, &length)
-            offset += start * tensor.dl.strides[axis]
+            offset += (start if length else 0) * tensor.dl.strides[axis]
             shape[ndim], strides[ndim] = length, tensor.dl.strides[axis] * (step if length > 1 else 1)
             ndim, axis = ndim + 1, axis + 1
         else:
@@ -202,23 +202,30 @@ def reshape(array, tuple arguments):
     return view_of(tensor, ndim, shape, strides, 0)
 
 
+cdef object recount(object count, DType old, DType new):
+    """How many new elements take the room of `count` old ones; None unless it is a whole number."""
+    whole, rest = divmod(count * old.item_bits, new.item_bits)
+    return None if rest or abs(whole) >> 62 else whole
+
+
 def reinterpret(Tensor tensor not None, dtype):
-    cdef DType new = as_dtype(dtype)
-    cdef int64_t old_bits = tensor.dtype.item_bits, new_bits = new.item_bits
+    cdef DType old = tensor.dtype, new = as_dtype(dtype)
     cdef Tensor view = alias(tensor)
     cdef int axis, last = view.dl.ndim - 1
     view.dtype = new
-    if new_bits != old_bits:
-        if last < 0 or view.dl.strides[last] != 1 or view.dl.shape[last] * old_bits % new_bits:
+    if new.item_bits != old.item_bits:
+        extent = recount(view.dl.shape[last], old, new) if last >= 0 and view.dl.strides[last] == 1 else None
+        if extent is None:
             raise ValueError(
                 f"{summary(tensor)} with strides {tensor.strides} cannot be viewed as {new}: its last axis "
                 "must be compact and hold a whole number of the new elements"
             )
-        view.dl.shape[last] = view.dl.shape[last] * old_bits // new_bits
-        for axis in range(last):
-            if view.dl.shape[axis] > 1 and view.dl.strides[axis] * old_bits % new_bits:
-                raise ValueError(f"strides {tensor.strides} of {tensor.dtype} are no whole number of {new}")
-            view.dl.strides[axis] = view.dl.strides[axis] * old_bits // new_bits
+        view.dl.shape[last] = extent
+        for axis in range(last if tensor.extent.size else 0):
+            stride = recount(view.dl.strides[axis], old, new) if view.dl.shape[axis] > 1 else 0
+            if stride is None:
+                raise ValueError(f"strides {tensor.strides} of {old} are no whole number of {new}")
+            view.dl.strides[axis] = stride
     seal(view)
     return view
 

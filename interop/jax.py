@@ -53,6 +53,13 @@ class _Offer:
         return self._device
 
 
+def _has_cuda() -> bool:
+    try:
+        return bool(jax.local_devices(backend="cuda"))
+    except RuntimeError:
+        return False
+
+
 def _public_export(array: Any, stream: int | None) -> object:
     return array.__dlpack__(stream=stream)
 
@@ -76,37 +83,52 @@ def _entry_points() -> tuple[Callable[..., object], Callable[..., object]]:
     return _public_export, _public_import
 
 
+def _explain(array: Any, error: Exception) -> BufferError:
+    if isinstance(array, jax.core.Tracer):
+        return BufferError("a traced JAX value has no memory; call dlbridge outside jit and grad")
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return BufferError("a JAX random key is not an array of numbers; pass jax.random.key_data(key)")
+    return BufferError(f"JAX cannot share this array: {error}")
+
+
 class JaxAdapter(Adapter):
     def __init__(self) -> None:
         super().__init__("jax", ACCEPTS, immutable=True)
         self._export, self._import = _entry_points()
-        self._has_gpus = jax.default_backend() != "cpu"
+        self._has_cuda = _has_cuda()
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, jax.Array | jax.core.Tracer)
 
     def read(self, array: Any, consumer: object) -> Tensor:
         try:
-            # Given a stream, JAX makes it wait for the array. Given none, the host waits.
-            stream = _DEFAULT_STREAM if self._has_gpus and array.platform() == "gpu" else None
-            return self.adopt(self._export(array, stream))
+            if array.is_fully_replicated:
+                # Exporting the array itself, not its shard, would make a later delete() abort the process.
+                shard = array.addressable_data(0)
+                # Given a stream, JAX makes it wait for the array. Given none, the host waits.
+                on_gpu = (
+                    self._has_cuda and shard.platform() == "gpu" and shard.sharding.memory_kind == "device"
+                )
+                return self.adopt(self._export(shard, _DEFAULT_STREAM if on_gpu else None))
         except (RuntimeError, TypeError, ValueError, AttributeError) as error:
-            if isinstance(array, jax.core.Tracer):
-                raise BufferError("a traced JAX value has no memory; call dlbridge outside jit and grad") from None
-            raise BufferError(f"JAX cannot share this array: {error}") from None
+            raise _explain(array, error) from None
+        raise BufferError("this JAX array is sharded over several devices; pass copy=None to gather it")
 
     def materialize(self, array: Any) -> object:
-        if isinstance(array, jax.core.Tracer) or array.is_deleted() or len(array.devices()) == 1:
+        if isinstance(array, jax.core.Tracer) or array.is_deleted() or array.is_fully_replicated:
             return None
         return jax.device_put(array, min(array.devices(), key=lambda device: device.id))
 
     def current_stream(self, device_id: int) -> int | None:
         return _placement(as_device(device_id))[1]
 
-    def build(self, tensor: Tensor) -> object:
+    def check_consumable(self, tensor: Tensor) -> None:
         if tensor.dtype.name in _NEED_X64 and not jax.config.jax_enable_x64:
             raise BufferError(
                 f"JAX would narrow {tensor.dtype} to 32 bits; call jax.config.update('jax_enable_x64', True), "
                 "or convert the dtype first"
             )
+
+    def build(self, tensor: Tensor) -> object:
+        self.check_consumable(tensor)
         return self._import(self.capsule(tensor), *_placement(tensor.device), False)

@@ -17,6 +17,7 @@ from dlbridge._tensor import Tensor
 from dlbridge.layouts import dense_strides
 
 _ATTRIBUTES = ("__dlpack__", "__cuda_array_interface__", "__array_interface__")
+_MALFORMED = (LookupError, OverflowError, TypeError, ValueError)
 
 
 def is_operand(value: Any) -> bool:
@@ -32,38 +33,76 @@ def is_operand(value: Any) -> bool:
     return True
 
 
+def _refuse_mask(array: object, interface: dict[str, Any]) -> None:
+    if interface.get("mask") is not None:
+        raise BufferError(f"this {type(array).__name__} has a mask; fill the masked values first")
+
+
 def _host_view(array: Any) -> np.ndarray[Any, Any]:
     """A NumPy array that holds the object's memory."""
     if isinstance(array, np.generic):
         return np.broadcast_to(array, ())  # read-only, as the scalar is
     interface = getattr(array, "__array_interface__", None)
-    if interface is not None:
-        if interface.get("mask") is not None:
-            raise BufferError(f"this {type(array).__name__} has a mask; fill the masked values first")
-        return np.asarray(_Described(array, interface))
+    return _buffer_view(array) if interface is None else _interface_view(array, interface)
+
+
+def _buffer_view(array: Any) -> np.ndarray[Any, Any]:
     try:
         buffer = memoryview(array)
     except TypeError:
         raise TypeError(
-            f"expected an array, got {type(array).__name__}: it has no __dlpack__, array interface or buffer; "
-            "make an array of it first, with numpy.asarray for one"
+            f"expected an array, got {type(array).__name__}: it has no __dlpack__, array interface or "
+            "buffer; make an array of it first, with numpy.asarray for one"
         ) from None
+    except ValueError as error:
+        raise BufferError(f"this {type(array).__name__} has no memory: {error}") from None
     try:
-        return np.asarray(buffer.cast("B", buffer.shape) if buffer.format == "c" and buffer.nbytes else buffer)
+        view = np.asarray(buffer)
     except (ValueError, NotImplementedError):
         raise BufferError(f"buffer format {buffer.format!r} is not a plain number") from None
+    return view.view(np.uint8) if view.dtype.char in "cS" and view.itemsize == 1 else view
+
+
+def _interface_view(array: Any, interface: dict[str, Any]) -> np.ndarray[Any, Any]:
+    name = type(array).__name__
+    _refuse_mask(array, interface)
+    try:
+        data = interface.get("data")
+        if isinstance(data, tuple):
+            if not data[0] and 0 not in interface["shape"]:
+                raise BufferError(f"this {name} has shape {interface['shape']} but no memory")
+            return np.asarray(_Described(array, interface))
+        dtype = np.dtype(interface["typestr"])
+        # frombuffer holds the buffer open, so a bytearray or an mmap cannot move, and ndarray checks bounds.
+        block = np.frombuffer(array if data is None else data, np.uint8)
+        return np.ndarray(
+            interface["shape"], dtype, block, interface.get("offset", 0), interface.get("strides")
+        )
+    except _MALFORMED as error:
+        raise BufferError(f"cannot use the __array_interface__ of this {name}: {error!r}") from None
 
 
 class _Described:
-    """Shows NumPy an interface that was already fetched, as fetching one may copy a whole image."""
+    """Shows NumPy the interface that was already fetched, and keeps its owner alive."""
 
     def __init__(self, owner: Any, interface: dict[str, Any]) -> None:
         self.owner = owner
-        self.data = interface.get("data")
-        if not isinstance(self.data, tuple):
-            # An open view, so that a bytearray or an mmap cannot move.
-            self.data = memoryview(owner if self.data is None else self.data)
-        self.__array_interface__ = {**interface, "data": self.data}
+        self.__array_interface__ = interface
+
+
+def _cuda_layout(array: Any, interface: dict[str, Any]) -> Layout:
+    shape = tuple(map(operator.index, interface["shape"]))
+    # A type string cannot tell bfloat16 or a float8 from plain bytes, but the array's own dtype can.
+    own = getattr(array, "dtype", None)
+    dtype = as_dtype(
+        own if isinstance(own, np.dtype) and own.str == interface["typestr"] else interface["typestr"]
+    )
+    byte_strides = interface.get("strides")
+    if byte_strides is None or 0 in shape:
+        return Layout(shape, dense_strides(shape), dtype)
+    if any(step % dtype.itemsize and extent > 1 for step, extent in zip(byte_strides, shape, strict=True)):
+        raise BufferError(f"byte strides {tuple(byte_strides)} are no multiple of {dtype}'s item size")
+    return Layout(shape, [step // dtype.itemsize for step in byte_strides], dtype)
 
 
 class ProtocolAdapter(Adapter):
@@ -82,33 +121,24 @@ class ProtocolAdapter(Adapter):
 
     def materialize(self, array: Any) -> object:
         if hasattr(array, "__dlpack__"):
-            return super().materialize(array)
+            return Adapter(self.name).materialize(array)
         if hasattr(array, "__cuda_array_interface__"):
             return None
         view = _host_view(array)
-        return view.view(np.uint8) != 0 if view.dtype == np.bool_ else adapter_named("numpy").materialize(view)
+        return (
+            view.view(np.uint8) != 0 if view.dtype == np.bool_ else adapter_named("numpy").materialize(view)
+        )
 
     def _read_cuda(self, array: object, interface: dict[str, Any]) -> Tensor:
         name = type(array).__name__
-        if interface.get("mask") is not None:
-            raise BufferError(f"this {name} has a mask; fill the masked values first")
+        _refuse_mask(array, interface)
         try:
-            shape = tuple(map(operator.index, interface["shape"]))
+            layout = _cuda_layout(array, interface)
             pointer, readonly = interface["data"]
-            # The protocol has no code for bfloat16 and its like, which only the array's own dtype can name.
-            element = np.dtype(interface["typestr"])
-            dtype = as_dtype(getattr(array, "dtype", element) if element.kind == "V" else element)
-        except (KeyError, TypeError, ValueError) as error:
+        except _MALFORMED as error:
             raise BufferError(f"cannot use the __cuda_array_interface__ of this {name}: {error!r}") from None
-        strides = dense_strides(shape)
-        if interface.get("strides") is not None and 0 not in shape:
-            byte_strides = tuple(interface["strides"])
-            if any(step % dtype.itemsize and extent > 1 for step, extent in zip(byte_strides, shape, strict=False)):
-                raise BufferError(f"byte strides {byte_strides} are no multiple of {dtype}'s item size")
-            strides = tuple(step // dtype.itemsize for step in byte_strides)
-        layout = Layout(shape, strides, dtype)
         if layout.nbytes and not pointer:
-            raise BufferError(f"this {name} has shape {shape} but no memory")
+            raise BufferError(f"this {name} has shape {layout.shape} but no memory")
         device = as_device(driver.locate(pointer) if layout.nbytes else driver.current_device())
         stream = interface.get("stream")
         if device.type == "cuda_host":  # the host is the consumer, so it waits

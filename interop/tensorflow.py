@@ -16,6 +16,7 @@ ACCEPTS = Accepts(
     read_only=True,
 )
 _to_capsule, _from_capsule = tf.experimental.dlpack.to_dlpack, tf.experimental.dlpack.from_dlpack
+_EXPORTABLE = frozenset(tf.as_dtype(name).as_datatype_enum for name in ACCEPTS.dtypes)
 _EagerTensor = tf.__internal__.EagerTensor
 
 
@@ -33,10 +34,15 @@ class TensorFlowAdapter(Adapter):
             raise BufferError(
                 f"a {type(array).__name__} is not one block of memory; pass a dense tensor, outside tf.function"
             )
+        # Exporting strings, variants or resources would abort the process.
+        if array.dtype.as_datatype_enum not in _EXPORTABLE:
+            raise BufferError(
+                f"TensorFlow cannot share {array.dtype.name} tensors; cast to a plain dtype first"
+            )
         try:
             return self.adopt(_to_capsule(array))
         except tf.errors.OpError as error:
-            raise BufferError(f"TensorFlow cannot share this {array.dtype.name} tensor: {error.message}") from None
+            raise BufferError(f"TensorFlow cannot share this tensor: {error.message}") from None
 
     def build(self, tensor: Tensor) -> object:
         device = tensor.device

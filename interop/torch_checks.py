@@ -29,6 +29,8 @@ def explain(array: torch.Tensor, error: Exception) -> BufferError:
 
 
 def check_subclass(array: torch.Tensor) -> None:
+    if not issubclass(type(array), torch.Tensor):
+        raise TypeError(f"expected a torch tensor, got {type(array).__name__}")
     if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise BufferError(
             f"{type(array).__name__} redefines torch's operators, so its memory, if it has any, is not its "
@@ -48,7 +50,9 @@ def check_export_hook(array: torch.Tensor, tensor: Tensor) -> None:
         shown = adapter_of(array).adopt(capsule)
     except Exception as error:
         raise BufferError(f"{name} refuses to be exported: {error}") from error
-    if (shown.data_ptr, shown.shape, shown.dtype) != (tensor.data_ptr, tensor.shape, tensor.dtype):
+    if any(
+        getattr(shown, field) != getattr(tensor, field) for field in ("data_ptr", "shape", "strides", "dtype")
+    ):
         raise BufferError(f"{name} exports other memory than its own; pass torch.from_dlpack(x)")
 
 
@@ -64,7 +68,11 @@ def private_allocators() -> tuple[Any, Any, Any]:
         guards: Any = torch._C._dynamo.guards
         probe = guards._empty_strided_cpu((2, 3), (1, 2), torch.int16)
         if (probe.shape, probe.stride(), probe.dtype) == ((2, 3), (1, 2), torch.int16):
-            return guards._empty_strided_cpu, guards._empty_strided_cuda, getattr(torch._C, "_cuda_getDevice", None)
+            return (
+                guards._empty_strided_cpu,
+                guards._empty_strided_cuda,
+                getattr(torch._C, "_cuda_getDevice", None),
+            )
     except (AttributeError, TypeError, RuntimeError):
         pass
     return None, None, None
