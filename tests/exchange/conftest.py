@@ -1,0 +1,27 @@
+import os
+
+import pytest
+
+# JAX would otherwise take most of the GPU's memory when it starts.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+
+@pytest.fixture
+def jax():
+    """JAX, with new arrays on its CPU device."""
+    jax = pytest.importorskip("jax")
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield jax
+
+
+@pytest.fixture
+def tf():
+    tf = pytest.importorskip("tensorflow")
+    with tf.device("CPU:0"):
+        yield tf
+
+
+@pytest.fixture
+def pa():
+    return pytest.importorskip("pyarrow")
