@@ -14,6 +14,8 @@ from dlbridge.kernels.plan import Array, Plan, Request, result_layout
 from dlbridge.kernels.shapes import Shape, broadcast_shapes, inherited_strides
 from dlbridge.layouts import dense_strides
 
+_WORDS = tuple(map(as_dtype, ("complex128", "uint64", "uint32", "uint16", "uint8")))
+
 
 def _pass_gradient(grad: Any, *_: Any, **__: Any) -> tuple[Callable[[], Any]]:
     return (lambda: grad,)
@@ -31,11 +33,10 @@ def _plan_node(name: str, node: Node, request: Request) -> Plan:
     if request.device_id is None or not isinstance(source, Load) or source.dtype is not node.dtype:
         return plan_graph(name, [node], request)
 
-    # A plain copy moves unsigned words, which keeps every bit and lets all dtypes share a few kernels.
+    # A plain copy moves whole words, which keeps every bit and lets all dtypes share a few kernels.
     layout = result_layout(request.out, node.shape, node.strides, node.dtype)
-    itemsize, alignment = node.dtype.itemsize, result_alignment(request)
-    word_bytes = min(itemsize & -itemsize, source.alignment, alignment, 8)
-    word, words = as_dtype(f"uint{8 * word_bytes}"), itemsize // word_bytes
+    word = next(word for word in _WORDS if node.dtype.itemsize % word.itemsize == 0)
+    words = node.dtype.itemsize // word.itemsize
 
     def in_words(strides: Shape) -> Shape:
         return (*(stride * words for stride in strides), 1)
@@ -43,7 +44,7 @@ def _plan_node(name: str, node: Node, request: Request) -> Plan:
     source = dataclasses.replace(
         source, shape=(*source.shape, words), strides=in_words(source.strides), dtype=word
     )
-    out = Array((*node.shape, words), in_words(layout.strides), word, alignment)
+    out = Array((*node.shape, words), in_words(layout.strides), word, result_alignment(request))
     plan = plan_graph(name, [_spread(cast(source, word), out.shape, out.strides)], request._replace(out=out))
     return dataclasses.replace(plan, results=[layout])
 

@@ -27,9 +27,6 @@ class Buffer(NamedTuple):
     dtype: DType
     alignment: int
 
-    def is_aligned_for(self, width: int) -> bool:
-        return self.alignment % (width * self.dtype.itemsize) == 0
-
 
 class Axis(NamedTuple):
     extent: int
@@ -75,7 +72,7 @@ class Space:
             if self.shape[axis] != 1
         ]
         merged: list[Axis] = []
-        for axis in sorted(reversed(separate), key=lambda axis: axis.closeness(lead)):
+        for axis in sorted(separate[::-1], key=lambda axis: axis.closeness(lead)):
             if merged and axis.strides == tuple(stride * merged[-1].extent for stride in merged[-1].strides):
                 merged[-1] = merged[-1]._replace(extent=merged[-1].extent * axis.extent)
             else:
@@ -92,11 +89,11 @@ class Space:
 
     def access(self, array: int, width: int, along: Sequence[Axis], others: Iterable[Axis]) -> Access:
         """How packs lie in an array, if they run through the axes `along` and start again on the `others`."""
-        aligned = self.buffers[array].is_aligned_for(width)
         if width == 1:
-            return Access.VECTOR if aligned else Access.SCATTERED
+            return Access.VECTOR
         if not any(axis.strides[array] for axis in along):
             return Access.REPEATED
+        aligned = self.buffers[array].alignment % (width * self.buffers[array].dtype.itemsize) == 0
         dense = all(axis.strides[array] == size(along[:inner]) for inner, axis in enumerate(along))
         if aligned and dense and all(axis.strides[array] % width == 0 for axis in others):
             return Access.VECTOR

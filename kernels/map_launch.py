@@ -7,7 +7,7 @@ from dlbridge.kernels.program import Program
 from dlbridge.kernels.transpose_launch import transpose_launch
 
 _THREADS = 256
-_ELEMENTS_PER_THREAD = 8
+_VECTOR_LOADS, _SCALAR_LOADS = 2, 4  # in flight per thread and input
 
 
 def map_launch(program: Program) -> Launch:
@@ -26,7 +26,7 @@ def map_launch(program: Program) -> Launch:
         width, span_rows = 1, False
         accesses = space.accesses(width, axes, ())
 
-    unroll = ceil_div(_ELEMENTS_PER_THREAD, width)
+    unroll = _SCALAR_LOADS if width == 1 else _VECTOR_LOADS
     constants = {
         "kThreads": _THREADS,
         "kRank": len(axes),

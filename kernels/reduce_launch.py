@@ -13,12 +13,13 @@ from dlbridge.kernels.shapes import Shape
 MOST_REDUCTIONS = 8  # whose states fit in one block's shared memory
 
 _THREADS = 256
+_MIN_BLOCKS = 4
 _STATE_BYTES = 24  # of the largest State in reducers.cuh
 _NULL = bytes(8)
 _VECTOR_LOADS, _SCALAR_LOADS = 4, 8  # in flight per thread
-_BLOCKS_PER_MULTIPROCESSOR = 8
-_SWEEPS = 2  # rounds of loads that make a thread worth starting
-_FEWEST_PARTS = 4  # that pay for a second launch
+_MERGE_LOADS = 4
+_BLOCKS_PER_MULTIPROCESSOR = 16  # enough that the last to finish is a small share
+_FEWEST_PARTS = 8  # that pay for a second launch
 _MOST_PARTS = 65535  # CUDA's limit on gridDim.y
 _LONGEST_SERIAL_SUM = 4096  # terms that one thread adds up, which bounds the rounding error
 _WIDEST_OUTER_PACK = 8  # each lane has its own accumulator
@@ -50,12 +51,14 @@ def reduce_launches(program: Program, axes: Shape, workspace: Slot) -> tuple[lis
     unroll = _SCALAR_LOADS if width == 1 else _VECTOR_LOADS
     constants = {
         "kThreads": _THREADS,
+        "kMinBlocks": _MIN_BLOCKS,
         "kInner": inner,
         "kKeptRank": len(kept),
         "kReducedRank": len(reduced),
         "kLeadArray": lead,
         "kWidth": width,
         "kUnroll": unroll,
+        "kMergeUnroll": _MERGE_LOADS,
     }
     function, operands = render.load_program("reduce", program, accesses, constants)
     geometry = space.pack_axes(kept) + space.pack_axes(reduced)
@@ -65,17 +68,20 @@ def reduce_launches(program: Program, axes: Shape, workspace: Slot) -> tuple[lis
         return Launch(program.name, function, (work.blocks, parts, 1), work.block, arguments)
 
     results = size(kept)
-    resident_blocks = driver.properties(program.device_id).multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
+    blocks_wanted = driver.properties(program.device_id).multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
     if inner:
-        work = _inner_work(results, ceil_div(size(reduced), width), unroll, resident_blocks)
+        work = _inner_work(results, ceil_div(size(reduced), width), unroll)
     else:
-        work = _outer_work(results // width, size(reduced), unroll)
-    parts = min(resident_blocks // work.blocks, work.terms_per_thread // (unroll * _SWEEPS))
+        packs, terms = results // width, size(reduced)
+        filling = 2 * blocks_wanted * _THREADS // packs
+        rows = min(_THREADS // min(packs, _OUTER_COLUMNS), terms // unroll, filling)
+        work = _outer_work(packs, terms, max(rows, 1))
+    parts = min(blocks_wanted // work.blocks, work.terms_per_thread // unroll)
     parts = max(parts if parts >= _FEWEST_PARTS else 1, ceil_div(work.terms_per_thread, _LONGEST_SERIAL_SUM))
     parts = min(parts, _MOST_PARTS)
     if parts == 1:
         return [launch(work, 1, _NULL, 0)], 0
-    merge = _outer_work(results, parts, unroll=1)
+    merge = _outer_work(results, parts, min(ceil_div(parts, _MERGE_LOADS), _THREADS))
     reductions = len(program.targets) - len(program.outputs)
     launches = [launch(work, parts, workspace, 0), launch(merge, 1, workspace, parts)]
     return launches, parts * results * reductions * _STATE_BYTES
@@ -103,16 +109,13 @@ def _outer_packing(
     return 1, space.accesses(1, [row], others)
 
 
-def _inner_work(results: int, packs: int, unroll: int, resident_blocks: int) -> _Work:
-    """Few threads to a result save on combining, but the device must be filled and the loads coalesced."""
-    enough = max(packs // (unroll * _SWEEPS), resident_blocks * _THREADS // results)
-    threads = min(ceil_power_of_two(min(enough, ceil_div(packs, unroll))), _THREADS)
+def _inner_work(results: int, packs: int, unroll: int) -> _Work:
+    threads = min(ceil_power_of_two(packs // unroll), _THREADS)
     rows = _THREADS // threads
     return _Work((threads, rows, 1), ceil_div(results, rows), ceil_div(packs, threads))
 
 
-def _outer_work(packs: int, terms: int, unroll: int) -> _Work:
-    rows = max(min(_THREADS // min(packs, _OUTER_COLUMNS), terms // (unroll * _SWEEPS)), 1)
+def _outer_work(packs: int, terms: int, rows: int) -> _Work:
     columns = min(packs, _THREADS // rows)
     if columns > _OUTER_COLUMNS:
         columns -= columns % _OUTER_COLUMNS

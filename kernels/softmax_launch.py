@@ -11,6 +11,8 @@ _MOST_THREADS = 1024
 _THREADS = 128  # of a block whose rows need fewer
 _HELD_BYTES = 128  # of registers per thread: half of what a block of _MOST_THREADS may use
 _MOST_HELD_PACKS = 8
+_REST_VECTOR_LOADS, _REST_SCALAR_LOADS = 2, 8  # in flight per thread, past the packs that are held
+_SHORTEST_RAGGED_ROW = 32  # in packs; a shorter row that is not whole aligned packs is read by elements
 _FEWEST_COLUMNS = 8  # one memory sector of float32
 
 
@@ -26,13 +28,17 @@ def softmax_launch(name: str, space: Space, axis: int, logarithm: bool, device_i
     # Packs are aligned to the source, so the result's rows must shift alike.
     width = space.widest_pack([_SOURCE, _RESULT])
     accesses = space.accesses(width, [row], [each.relative_to(_SOURCE) for each in kept])
-    if not inner or set(accesses) != {Access.VECTOR}:
-        width = 1
+    ragged = any(length % width for length in (row.extent, *(each.strides[_SOURCE] for each in kept)))
+    if (
+        not inner
+        or set(accesses) != {Access.VECTOR}
+        or (ragged and row.extent < _SHORTEST_RAGGED_ROW * width)
+    ):
+        width, ragged = 1, False
     held = min(_HELD_BYTES // (real.itemsize * width), _MOST_HELD_PACKS)
-    shifted = any(each.strides[_SOURCE] % width for each in kept)
-    packs = ceil_div(row.extent + (width - 1 if shifted else 0), width)
 
-    rows, wanted = size(kept), ceil_div(packs, held)
+    # Up to two packs' worth of a ragged row is left over, and each such element needs a thread.
+    rows, wanted = size(kept), max(ceil_div(row.extent // width, held), 2 * width if ragged else 1)
     if inner:
         members = min(ceil_power_of_two(wanted), ceil_div(wanted, _WARP) * _WARP, _MOST_THREADS)
         rows_per_block = max(_THREADS // members, 1)
@@ -49,6 +55,7 @@ def softmax_launch(name: str, space: Space, axis: int, logarithm: bool, device_i
         "kRank": len(kept),
         "kWidth": width,
         "kHeld": held,
+        "kRestUnroll": _REST_SCALAR_LOADS if width == 1 else _REST_VECTOR_LOADS,
         "kLongRows": members < wanted,
         "kLogarithm": logarithm,
     }

@@ -8,6 +8,7 @@ from dlbridge.kernels.plan import Launch
 from dlbridge.kernels.program import Program
 
 _THREADS = 256
+_MIN_BLOCKS = 4
 _TILE_BYTES = 16384
 _MOST_TILE_ELEMENTS = 4096
 _FEWEST_TILE_ELEMENTS = 256  # a smaller matrix is gathered through the cache instead
@@ -23,23 +24,32 @@ def transpose_launch(program: Program, axes: Sequence[Axis]) -> Launch | None:
         return None
     rows = innermost[max(crossing, key=program.footprint)]
     staged = [array for array in crossing if innermost[array] is rows]
-    staged_bytes = sum(space.buffers[array].dtype.itemsize for array in staged)
-    elements = min(_TILE_BYTES // ceil_power_of_two(staged_bytes), _MOST_TILE_ELEMENTS)
-    if min(elements, size([columns, rows])) < _FEWEST_TILE_ELEMENTS:
+    capacity = _TILE_BYTES // ceil_power_of_two(sum(space.buffers[array].dtype.itemsize for array in staged))
+    if min(capacity, size([columns, rows])) < _FEWEST_TILE_ELEMENTS:
         return None
 
+    elements = min(capacity, _MOST_TILE_ELEMENTS)
     if columns.extent < rows.extent:
         tile_columns, tile_rows = _tile_sides(columns.extent, rows.extent, elements)
     else:
         tile_rows, tile_columns = _tile_sides(rows.extent, columns.extent, elements)
     batch = [axis for axis in axes if axis is not columns and axis is not rows] or [space.unit_axis()]
-    width, accesses = _packing(space, program.outputs, columns, tile_columns, rows, batch)
-    staged_width, staged_accesses = _packing(space, staged, rows, tile_rows, columns, batch)
+    width = space.widest_pack([*program.outputs, *staged, *program.full_size(list(program.loads))])
+    width, accesses = _packing(space, program.outputs, width, (columns, rows, *batch), tile_columns)
+    staged_width = space.widest_pack(staged)
+    staged_width, staged_accesses = _packing(space, staged, staged_width, (rows, columns, *batch), tile_rows)
     for array in staged:
         accesses[array] = staged_accesses[array]
 
+    threads = _THREADS
+    if tile_rows <= _MOST_CHANNELS and width > 1 and staged_width > 1:
+        # One pack of pixels to a thread, which then separates their channels in registers.
+        tile_columns = min(threads * width, capacity // _MOST_CHANNELS, ceil_power_of_two(columns.extent))
+        threads = tile_columns // width
+
     constants = {
-        "kThreads": _THREADS,
+        "kThreads": threads,
+        "kMinBlocks": _MIN_BLOCKS,
         "kRank": len(batch),
         "kWidth": width,
         "kStagedWidth": staged_width,
@@ -55,7 +65,7 @@ def transpose_launch(program: Program, axes: Sequence[Axis]) -> Launch | None:
         + space.pack_axes(batch)
     )
     grid = (across * down * size(batch), 1, 1)
-    return Launch(program.name, function, grid, (_THREADS, 1, 1), [*operands, tiling])
+    return Launch(program.name, function, grid, (threads, 1, 1), [*operands, tiling])
 
 
 def _tile_sides(shorter: int, longer: int, elements: int) -> tuple[int, int]:
@@ -69,14 +79,14 @@ def _tile_sides(shorter: int, longer: int, elements: int) -> tuple[int, int]:
 
 
 def _packing(
-    space: Space, arrays: Sequence[int], fast: Axis, tile_side: int, slow: Axis, batch: Sequence[Axis]
+    space: Space, arrays: Sequence[int], width: int, axes: Sequence[Axis], tile_side: int
 ) -> tuple[int, list[Access]]:
-    """The pack width for walking a tile along `fast`, and each array's access. Only `arrays` must vectorize."""
-    width = space.widest_pack(arrays)
+    """For walking a tile along the first of `axes`: `width` if `arrays` allow it, else 1, and all accesses."""
+    fast, slow, *batch = axes
     if fast.extent % width == 0 and tile_side % width == 0:
         along, others = [fast], [slow, *batch]
     else:
-        along, others = [fast, slow], list(batch)
+        along, others = [fast, slow], batch
     accesses = space.accesses(width, along, others)
     whole_packs = len(along) == 1 or (tile_side == fast.extent and size(along) % width == 0)
     if whole_packs and all(accesses[array] is Access.VECTOR for array in arrays):

@@ -11,21 +11,25 @@ template <class State> INLINE State shuffle_xor(const State& state, int mask) {
     return other;
 }
 
-// Over threadIdx.x. blockDim.x is a power of two or a multiple of 32, and the block is whole warps.
-// Call it once per kernel for each Combine: nothing guards its shared memory against a second use.
-template <class State, class Combine> INLINE State combine_over_x(State state, Combine combine) {
+// Over each group of `lanes` threads in a warp, a power of two or at least 32.
+template <class State, class Combine> INLINE State combine_in_warp(State state, uint32 lanes, Combine combine) {
 #pragma unroll
     for (int mask = 16; mask; mask /= 2) {
-        if (mask < blockDim.x) state = combine(state, shuffle_xor(state, mask));
+        if (mask < lanes) state = combine(state, shuffle_xor(state, mask));
     }
+    return state;
+}
+
+// Over threadIdx.x. blockDim.x is a power of two or a multiple of 32, and the block is whole warps.
+// Call it once per kernel for each Combine: nothing guards its shared memory against a second use.
+template <class State, class Combine> INLINE State combine_over_x(State state, State identity, Combine combine) {
+    state = combine_in_warp(state, blockDim.x, combine);
     if (blockDim.x <= 32) return state;
     __shared__ State of_warp[kThreads / 32];
-    const int warps = blockDim.x / 32, first = threadIdx.y * warps;
-    if (threadIdx.x % 32 == 0) of_warp[first + threadIdx.x / 32] = state;
+    const uint32 warps = blockDim.x / 32, first = threadIdx.y * warps, lane = threadIdx.x % 32;
+    if (lane == 0) of_warp[first + threadIdx.x / 32] = state;
     __syncthreads();
-    state = of_warp[first];
-    for (int warp = 1; warp < warps; ++warp) state = combine(state, of_warp[first + warp]);
-    return state;
+    return combine_in_warp(lane < warps ? of_warp[first + lane] : identity, 32, combine);
 }
 
 // Over threadIdx.y, for a block of any shape.

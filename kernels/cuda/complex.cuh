@@ -92,7 +92,7 @@ INLINE complex128 log10(complex128 z) { return divided(log(z), kLogOfTen); }
 
 __device__ inline complex128 sinh(complex128 z) {
     if (z.im == 0) return {sinh(z.re), z.im};
-    if (!isfinite(z.im) && (z.re == 0 || isinf(z.re))) return {z.re, z.im - z.im};
+    if (!isfinite(z.im) && (z.re == 0 || isinf(z.re))) return {fabs(z.re), z.im - z.im};
     return {sinh(z.re) * cos(z.im), cosh(z.re) * sin(z.im)};
 }
 

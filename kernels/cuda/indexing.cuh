@@ -78,3 +78,37 @@ INLINE void store_pack(T* data, const Place<Width>& place, const Pack<T, Width>&
         for (int lane = 0; lane < Width; ++lane) data[place.lanes[lane].of[Array]] = pack.lanes[lane];
     }
 }
+
+// A contiguous row, cut into aligned packs and the loose elements before and after them.
+template <int Width> struct Cut {
+    Count head, packs, loose;
+
+    INLINE Cut(Index offset, Count length)
+        : head(minimum<Count>(-Count(offset) % Width, length)),
+          packs((length - head) / Width),
+          loose(length - packs * Width) {}
+
+    INLINE Count start(Count pack) const { return head + pack * Width; }
+    INLINE Count loose_position(Count index) const { return index < head ? index : index + packs * Width; }
+};
+
+// Loads and uses packs first, first + spacing, ... in rounds of Unroll, which start `round` apart.
+// A round's loads all come first: a result may be an input too, so the compiler cannot move them up by itself.
+template <int Unroll, class Load, class Use>
+INLINE void for_each_pack(Count first, Count spacing, Count round, Count count, Load load, Use use) {
+#pragma unroll 1
+    for (; first < count; first += round) {
+        decltype(load(first)) loaded[Unroll];
+#pragma unroll
+        for (int step = 0; step < Unroll; ++step) {
+            // Past the end the first pack is loaded again, which keeps the loads free of branches.
+            const Count pack = first + step * spacing;
+            loaded[step] = load(pack < count ? pack : first);
+        }
+#pragma unroll
+        for (int step = 0; step < Unroll; ++step) {
+            const Count pack = first + step * spacing;
+            if (pack < count) use(pack, loaded[step]);
+        }
+    }
+}

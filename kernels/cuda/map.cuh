@@ -15,18 +15,10 @@ extern "C" __global__ void __launch_bounds__(kThreads) dlbridge_map(PARAMETERS A
     const Operands operands{ARGUMENTS};
     const Count packs = axes.size / kWidth, first = Count(blockIdx.x) * (kThreads * kUnroll) + threadIdx.x;
 
-    // A result may be an input too, so the compiler would not move a load above a store by itself.
-    Inputs<kWidth> inputs[kUnroll];
-#pragma unroll
-    for (int step = 0; step < kUnroll; ++step) {
-        const Count pack = first + step * kThreads;
-        if (pack < packs) inputs[step] = load_inputs(operands, place_of(axes, pack));
-    }
-#pragma unroll
-    for (int step = 0; step < kUnroll; ++step) {
-        const Count pack = first + step * kThreads;
-        if (pack < packs) evaluate(operands, inputs[step], place_of(axes, pack));
-    }
+    // The grid covers all packs, so there is only one round.
+    for_each_pack<kUnroll>(
+        first, kThreads, packs, packs, [&](Count pack) { return load_inputs(operands, place_of(axes, pack)); },
+        [&](Count pack, const Inputs<kWidth>& inputs) { evaluate(operands, inputs, place_of(axes, pack)); });
 
     if (kWidth > 1 && first < axes.size % kWidth) {
         const Place<1> tail{{axes.locate(packs * kWidth + first)}};

@@ -35,7 +35,7 @@ template <int Width> struct Results { OUTPUTS(PACK_FIELD) Totals terms[Width]; }
 #define LOAD_POSITION(n) \
     _Pragma("unroll") for (int lane = 0; lane < Width; ++lane) inputs.array##n.lanes[lane] = place.lanes[lane].of[n];
 template <int Width> INLINE Inputs<Width> load_inputs(const Operands& operands, const Place<Width>& place) {
-    Inputs<Width> inputs;
+    Inputs<Width> inputs{};
     INPUTS(LOAD) POSITIONS(LOAD_POSITION)
     return inputs;
 }

@@ -26,24 +26,14 @@ INLINE void deliver(const Operands& operands, const Reduction& reduction, Totals
     }
 }
 
-// Evaluates packs first, first + spacing, ... below `count`, kUnroll loads at a time; gridDim.y blocks take turns.
+// Evaluates this thread's share of `count` packs. It is one of `members` in its block, and gridDim.y blocks take turns.
 template <class Locate, class Accumulate>
-INLINE void sweep(const Operands& operands, Count first, Count spacing, Count count, Locate locate,
+INLINE void sweep(const Operands& operands, Count member, Count members, Count count, Locate locate,
                   Accumulate accumulate) {
-    for (first += blockIdx.y * spacing * kUnroll; first < count; first += gridDim.y * spacing * kUnroll) {
-        Inputs<kWidth> inputs[kUnroll];
-#pragma unroll
-        for (int step = 0; step < kUnroll; ++step) {
-            // Past the end the first pack is loaded again, which keeps the loads free of branches.
-            const Count pack = first + step * spacing;
-            inputs[step] = load_inputs(operands, locate(pack < count ? pack : first));
-        }
-#pragma unroll
-        for (int step = 0; step < kUnroll; ++step) {
-            const Count pack = first + step * spacing;
-            if (pack < count) accumulate(evaluate(operands, inputs[step], locate(pack)));
-        }
-    }
+    for_each_pack<kUnroll>(
+        member + blockIdx.y * members * kUnroll, members, gridDim.y * members * kUnroll, count,
+        [&](Count pack) { return load_inputs(operands, locate(pack)); },
+        [&](Count pack, const Inputs<kWidth>& inputs) { accumulate(evaluate(operands, inputs, locate(pack))); });
 }
 
 // The reduced axes are innermost in memory: threadIdx.y picks a result and threadIdx.x runs along its elements.
@@ -54,13 +44,11 @@ INLINE void reduce_inner(const Operands& operands, const Reduction& reduction, T
     Totals totals = empty_totals();
     if (result < reduction.kept.size) {
         const Offsets origin = reduction.kept.locate(result);
-        // The elements before the row's first aligned pack, and after its last, are taken one by one.
-        const Count head = minimum<Count>(-Count(origin.of[kLeadArray]) % kWidth, reduced.size);
-        const Count packs = (reduced.size - head) / kWidth, loose = reduced.size - packs * kWidth;
+        const Cut<kWidth> cut(origin.of[kLeadArray], reduced.size);
         sweep(
-            operands, threadIdx.x, blockDim.x, packs,
+            operands, threadIdx.x, blockDim.x, cut.packs,
             [&](Count pack) {
-                return place_along<kWidth>(reduced.locate(head + pack * kWidth, origin), reduced.strides[0]);
+                return place_along<kWidth>(reduced.locate(cut.start(pack), origin), reduced.strides[0]);
             },
             [&](const Results<kWidth>& results) {
                 Totals of_pack = results.terms[0];
@@ -69,12 +57,12 @@ INLINE void reduce_inner(const Operands& operands, const Reduction& reduction, T
                 totals = combine(totals, of_pack);
             });
 #pragma unroll 1
-        for (Count index = threadIdx.x; kWidth > 1 && blockIdx.y == 0 && index < loose; index += blockDim.x) {
-            const Place<1> place{{reduced.locate(index < head ? index : index + packs * kWidth, origin)}};
+        for (Count index = threadIdx.x; blockIdx.y == 0 && index < cut.loose; index += blockDim.x) {
+            const Place<1> place{{reduced.locate(cut.loose_position(index), origin)}};
             totals = combine(totals, evaluate(operands, load_inputs(operands, place), place).terms[0]);
         }
     }
-    totals = combine_over_x(totals, combine);
+    totals = combine_over_x(totals, empty_totals(), combine);
     if (result < reduction.kept.size && threadIdx.x == 0) deliver(operands, reduction, partials, result, totals);
 }
 
@@ -109,17 +97,17 @@ INLINE void merge_partials(const Operands& operands, const Reduction& reduction,
     const Count result = Count(blockIdx.x) * blockDim.x + threadIdx.x, results = reduction.kept.size;
     Totals totals = empty_totals();
     if (result < results) {
-#pragma unroll 4
-        for (Count part = threadIdx.y; part < parts; part += blockDim.y) {
-            totals = combine(totals, partials[part * results + result]);
-        }
+        for_each_pack<kMergeUnroll>(
+            threadIdx.y, blockDim.y, blockDim.y * kMergeUnroll, parts,
+            [&](Count part) { return partials[part * results + result]; },
+            [&](Count, const Totals& partial) { totals = combine(totals, partial); });
     }
     totals = combine_over_y(totals, combine);
     if (result < results && threadIdx.y == 0) deliver(operands, reduction, partials, result, totals);
 }
 
 // Both passes are one function so that they cost one compile. `parts_to_merge` is 0 in the first.
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, kMinBlocks)
 dlbridge_reduce(PARAMETERS Totals* partials, Reduction reduction, Count parts_to_merge) {
     const Operands operands{ARGUMENTS};
     if (parts_to_merge) merge_partials(operands, reduction, partials, parts_to_merge);

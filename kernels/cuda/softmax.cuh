@@ -7,118 +7,117 @@ struct Rows {
     Offsets strides;
 };
 
-struct Values { Real lanes[kWidth]; };
+template <int Width> struct Values {
+    Real lanes[Width];
 
-// A row as aligned packs. The first and last may stick out of it; those lanes read as -infinity.
-struct Row {
-    const Source* source;
-    Result* result;
-    Offsets origin, strides;
-    Count length, skipped;
-
-    INLINE Count start(Count pack) const { return pack * kWidth - skipped; }  // wraps around before the row
-    INLINE bool holds(Count pack) const { return start(pack) < length && start(pack) + kWidth <= length; }
-    INLINE Place<kWidth> place(Count pack) const {
-        return place_along<kWidth>(origin.moved(strides, start(pack)), strides);
+    INLINE Real raise(Real peak) const {
+#pragma unroll
+        for (int lane = 0; lane < Width; ++lane) peak = fmax(peak, lanes[lane]);
+        return peak;
     }
 
-    INLINE Pack<Source, kWidth> load(Count pack) const {
-        if (holds(pack)) return load_pack<0, kVector>(source, place(pack));
-        Pack<Source, kWidth> loaded;
+    // Returns the sum of exp(x - peak), and keeps what `normalized` needs.
+    INLINE Real exponentiate(Real peak) {
+        Real sum = 0;
 #pragma unroll
-        for (int lane = 0; lane < kWidth; ++lane) {
-            const bool inside = kWidth > 1 && start(pack) + lane < length;
-            loaded.lanes[lane] = inside ? source[place(pack).lanes[0].of[0] + lane] : convert<Source>(lowest<Real>());
+        for (int lane = 0; lane < Width; ++lane) {
+            const Real shifted = lanes[lane] - peak, term = exp(shifted);
+            lanes[lane] = kLogarithm ? shifted : term;
+            sum = lane ? sum + term : term;
         }
-        return loaded;
+        return sum;
     }
 
-    template <class Finish> INLINE void store(Count pack, const Values& values, Finish finish) const {
-        Pack<Result, kWidth> stored;
+    INLINE Pack<Result, Width> normalized(Real normalizer) const {
+        Pack<Result, Width> pack;
 #pragma unroll
-        for (int lane = 0; lane < kWidth; ++lane) stored.lanes[lane] = convert<Result>(finish(values.lanes[lane]));
-        if (holds(pack)) return store_pack<1, kVector>(result, place(pack), stored);
+        for (int lane = 0; lane < Width; ++lane) {
+            pack.lanes[lane] = convert<Result>(kLogarithm ? lanes[lane] - normalizer : lanes[lane] * normalizer);
+        }
+        return pack;
+    }
+};
+
+template <int Width> INLINE Values<Width> decode(const Pack<Source, Width>& pack) {
+    Values<Width> values;
 #pragma unroll
-        for (int lane = 0; lane < kWidth; ++lane) {
-            if (kWidth > 1 && start(pack) + lane < length) result[place(pack).lanes[0].of[1] + lane] = stored.lanes[lane];
+    for (int lane = 0; lane < Width; ++lane) values.lanes[lane] = convert<Real>(pack.lanes[lane]);
+    return values;
+}
+
+template <class Combine> INLINE Real combine_over_row(Real value, Real identity, Combine combine) {
+    if constexpr (kInner) return combine_over_x(value, identity, combine);
+    else return combine_over_y(value, combine);
+}
+
+// One thread's share of a row: packs member, member + members, ...
+struct Share {
+    Offsets origin, strides;
+    Cut<kWidth> cut;
+    Count member, members;
+
+    INLINE Place<kWidth> place(Count pack) const {
+        return place_along<kWidth>(origin.moved(strides, cut.start(pack)), strides);
+    }
+
+    template <class Use> INLINE void for_the_held(Use use) const {
+#pragma unroll
+        for (int step = 0; step < kHeld; ++step) {
+            if (member + step * members < cut.packs) use(step, member + step * members);
+        }
+    }
+
+    template <class Use> INLINE void for_the_rest(const Source* source, Use use) const {
+        if constexpr (kLongRows) {
+            for_each_pack<kRestUnroll>(
+                member + kHeld * members, members, kRestUnroll * members, cut.packs,
+                [&](Count pack) { return load_pack<0, kVector>(source, place(pack)); },
+                [&](Count pack, const Pack<Source, kWidth>& loaded) { use(pack, decode(loaded)); });
         }
     }
 };
 
-INLINE Values decode(const Pack<Source, kWidth>& pack) {
-    Values values;
-#pragma unroll
-    for (int lane = 0; lane < kWidth; ++lane) values.lanes[lane] = convert<Real>(pack.lanes[lane]);
-    return values;
-}
-
-INLINE Real raise_peak(Real peak, const Values& values) {
-#pragma unroll
-    for (int lane = 0; lane < kWidth; ++lane) peak = fmax(peak, values.lanes[lane]);
-    return peak;
-}
-
-// Returns the sum of exp(x - peak), and leaves in `values` what the result is made from.
-INLINE Real exponentiate(Values& values, Real peak) {
-    Real sum = 0;
-#pragma unroll
-    for (int lane = 0; lane < kWidth; ++lane) {
-        const Real shifted = values.lanes[lane] - peak, term = exp(shifted);
-        values.lanes[lane] = kLogarithm ? shifted : term;
-        sum += term;
-    }
-    return sum;
-}
-
-template <class Combine> INLINE Real combine_over_row(Real value, Combine combine) {
-    if constexpr (kInner) return combine_over_x(value, combine);
-    else return combine_over_y(value, combine);
-}
-
-extern "C" __global__ void __launch_bounds__(kThreads) dlbridge_softmax(const Source* source, Result* result, Rows rows) {
+extern "C" __global__ void __launch_bounds__(kThreads)
+dlbridge_softmax(const Source* source, Result* result, Rows rows) {
     const Count member = kInner ? threadIdx.x : threadIdx.y, members = kInner ? blockDim.x : blockDim.y;
-    const Count index = kInner ? Count(blockIdx.x) * blockDim.y + threadIdx.y : Count(blockIdx.x) * blockDim.x + threadIdx.x;
-    const Offsets origin = rows.kept.locate(index);
+    const Count row = Count(blockIdx.x) * (kInner ? blockDim.y : blockDim.x) + (kInner ? threadIdx.y : threadIdx.x);
+    const Offsets origin = rows.kept.locate(row);
     // Threads past the last row get an empty one, as they must still reach the barriers.
-    const Row row{source, result, origin, rows.strides, index < rows.kept.size ? rows.length : 0, Count(origin.of[0]) % kWidth};
-    const Count packs = (row.skipped + row.length + kWidth - 1) / kWidth;
+    const Cut<kWidth> cut(origin.of[0], row < rows.kept.size ? rows.length : 0);
+    const Share share{origin, rows.strides, cut, member, members};
 
     Pack<Source, kWidth> loaded[kHeld];
-#pragma unroll
-    for (int step = 0; step < kHeld; ++step) loaded[step] = row.load(member + step * members);
+    share.for_the_held([&](int step, Count pack) { loaded[step] = load_pack<0, kVector>(source, share.place(pack)); });
+    // The planner gives a row at least as many threads as it has loose elements.
+    const Place<1> loose_place{{origin.moved(rows.strides, cut.loose_position(member))}};
+    Values<1> loose{{lowest<Real>()}};
+    if (member < cut.loose) loose = decode(load_pack<0, kVector>(source, loose_place));
 
     // Starting from a finite peak keeps a masked (-infinity) element from making NaN.
     Real rest_peak = lowest_finite<Real>(), sum = 0;
-    if constexpr (kLongRows) {
-#pragma unroll 2
-        for (Count pack = member + kHeld * members; pack < packs; pack += members) {
-            Values values = decode(row.load(pack));
-            const Real raised = raise_peak(rest_peak, values);
-            sum = sum * exp(rest_peak - raised) + exponentiate(values, raised);
-            rest_peak = raised;
-        }
-    }
+    share.for_the_rest(source, [&](Count, Values<kWidth> values) {
+        const Real raised = values.raise(rest_peak);
+        sum = sum * exp(rest_peak - raised) + values.exponentiate(raised);
+        rest_peak = raised;
+    });
 
-    Values held[kHeld];
-    Real peak = rest_peak;
-#pragma unroll
-    for (int step = 0; step < kHeld; ++step) peak = raise_peak(peak, held[step] = decode(loaded[step]));
-    peak = combine_over_row(peak, [](Real a, Real b) { return fmax(a, b); });
+    Values<kWidth> held[kHeld];
+    Real peak = loose.raise(rest_peak);
+    share.for_the_held([&](int step, Count) { peak = (held[step] = decode(loaded[step])).raise(peak); });
+    peak = combine_over_row(peak, lowest_finite<Real>(), [](Real a, Real b) { return fmax(a, b); });
+
     if constexpr (kLongRows) sum *= exp(rest_peak - peak);
-#pragma unroll
-    for (int step = 0; step < kHeld; ++step) sum += exponentiate(held[step], peak);
-    sum = combine_over_row(sum, [](Real a, Real b) { return a + b; });
+    if (member < cut.loose) sum += loose.exponentiate(peak);
+    share.for_the_held([&](int step, Count) { sum += held[step].exponentiate(peak); });
+    sum = combine_over_row(sum, 0, [](Real a, Real b) { return a + b; });
 
     const Real normalizer = kLogarithm ? log(sum) : 1 / sum;
-    const auto finish = [=](Real value) { return kLogarithm ? value - normalizer : value * normalizer; };
-#pragma unroll
-    for (int step = 0; step < kHeld; ++step) row.store(member + step * members, held[step], finish);
-    if constexpr (kLongRows) {
-#pragma unroll 2
-        for (Count pack = member + kHeld * members; pack < packs; pack += members) {
-            Values values = decode(row.load(pack));
-            exponentiate(values, peak);
-            row.store(pack, values, finish);
-        }
-    }
+    if (member < cut.loose) store_pack<1, kVector>(result, loose_place, loose.normalized(normalizer));
+    share.for_the_held([&](int step, Count pack) {
+        store_pack<1, kVector>(result, share.place(pack), held[step].normalized(normalizer));
+    });
+    share.for_the_rest(source, [&](Count pack, Values<kWidth> values) {
+        values.exponentiate(peak);
+        store_pack<1, kVector>(result, share.place(pack), values.normalized(normalizer));
+    });
 }

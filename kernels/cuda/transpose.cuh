@@ -14,17 +14,23 @@ template <int Width, int Fast, int Slow> struct Walk {
     Offsets origin, fast_strides, slow_strides;
     Count fast_left, slow_left;
 
-    static INLINE uint32 fast(int step, int lane) {
-        const uint32 first = (step * kThreads + threadIdx.x) * Width;
-        return Fast % Width == 0 ? first % Fast + lane : (first + lane) % Fast;
+    // Divisions that come out even are taken apart, which leaves constants between a thread's elements.
+    static constexpr bool kLanesInLine = Fast % Width == 0, kStepsAreLines = kThreads * Width % Fast == 0;
+
+    static INLINE uint32 uneven(int step, int lane) {
+        return ((kStepsAreLines ? 0 : step * kThreads) + threadIdx.x) * Width + (kLanesInLine ? 0 : lane);
     }
+
+    static INLINE uint32 fast(int step, int lane) { return uneven(step, lane) % Fast + (kLanesInLine ? lane : 0); }
 
     static INLINE uint32 slow(int step, int lane) {
-        return ((step * kThreads + threadIdx.x) * Width + (Fast % Width == 0 ? 0 : lane)) / Fast;
+        return uneven(step, lane) / Fast + (kStepsAreLines ? step * (kThreads * Width / Fast) : 0);
     }
 
+    static INLINE bool in_tile(int step) { return (step + 1) * kThreads * Width <= Fast * Slow || slow(step, 0) < Slow; }
+
     INLINE bool covers(int step) const {
-        return fast(step, 0) < fast_left && slow(step, 0) < minimum<Count>(slow_left, Slow);
+        return in_tile(step) && fast(step, 0) < fast_left && slow(step, 0) < slow_left;
     }
 
     INLINE Place<Width> place(int step) const {
@@ -35,37 +41,56 @@ template <int Width, int Fast, int Slow> struct Walk {
         }
         return place;
     }
+
+    // Outside the array the tile's first element is read instead. A branch would make each load wait for the last.
+    INLINE Place<Width> readable(int step) const { return covers(step) ? place(step) : place_along<Width>(origin, {}); }
 };
 
 using ColumnWalk = Walk<kStagedWidth, kTileRows, kTileColumns>;
 using RowWalk = Walk<kWidth, kTileColumns, kTileRows>;
 
-template <class T> struct Tile {
-    // One bank of padding spreads a row over the banks.
-    static constexpr int kPitch = kTileRows < 8 ? kTileRows : kTileRows + (sizeof(T) + 3) / sizeof(T);
-    T cells[kTileColumns][kPitch];
+template <class T> struct alignas(16) Tile {
+    // One bank of padding spreads a row over the banks. A few channels need none, and stay contiguous.
+    static constexpr int kPerBank = (sizeof(T) + 3) / sizeof(T);
+    static constexpr int kPitch = kTileRows < 8 ? kTileRows : kTileRows + kPerBank;
+    // The most elements of a pack that are adjacent and aligned in here.
+    static constexpr int kChunk = kPitch == kTileRows || kStagedWidth < kPerBank ? kStagedWidth : kPerBank;
+    T cells[kTileColumns * kPitch];
 
     template <int Array, Access How> INLINE void fill(const T* data, const ColumnWalk& walk) {
         Pack<T, kStagedWidth> packs[ColumnWalk::kSteps];
 #pragma unroll
-        for (int step = 0; step < ColumnWalk::kSteps; ++step) {
-            if (walk.covers(step)) packs[step] = load_pack<Array, How>(data, walk.place(step));
-        }
+        for (int step = 0; step < ColumnWalk::kSteps; ++step) packs[step] = load_pack<Array, How>(data, walk.readable(step));
 #pragma unroll
         for (int step = 0; step < ColumnWalk::kSteps; ++step) {
-            if (!walk.covers(step)) continue;
+            if (!walk.in_tile(step)) continue;
 #pragma unroll
-            for (int lane = 0; lane < kStagedWidth; ++lane) {
-                cells[walk.slow(step, lane)][walk.fast(step, lane)] = packs[step].lanes[lane];
+            for (int lane = 0; lane < kStagedWidth; lane += kChunk) {
+                Pack<T, kChunk> chunk;
+                memcpy(&chunk, &packs[step].lanes[lane], sizeof(chunk));
+                *reinterpret_cast<Pack<T, kChunk>*>(&cells[walk.slow(step, lane) * kPitch + walk.fast(step, lane)]) = chunk;
             }
         }
     }
 
     INLINE Pack<T, kWidth> take(int step) const {
         Pack<T, kWidth> pack;
+        if constexpr (kPitch == kTileRows && kTileColumns == kThreads * kWidth) {
+            // Each step is one channel of the same pixels, which are read as vectors and picked from registers.
+            Pack<T, kWidth> pixels[kTileRows];
 #pragma unroll
-        for (int lane = 0; lane < kWidth; ++lane) {
-            pack.lanes[lane] = cells[RowWalk::fast(step, lane)][RowWalk::slow(step, lane)];
+            for (int part = 0; part < kTileRows; ++part) {
+                pixels[part] = reinterpret_cast<const Pack<T, kWidth>*>(cells)[threadIdx.x * kTileRows + part];
+            }
+#pragma unroll
+            for (int lane = 0, cell = step; lane < kWidth; ++lane, cell += kTileRows) {
+                pack.lanes[lane] = pixels[cell / kWidth].lanes[cell % kWidth];
+            }
+        } else {
+#pragma unroll
+            for (int lane = 0; lane < kWidth; ++lane) {
+                pack.lanes[lane] = cells[RowWalk::fast(step, lane) * kPitch + RowWalk::slow(step, lane)];
+            }
         }
         return pack;
     }
@@ -76,7 +101,7 @@ template <class T> struct Tile {
     tile##n.fill<n, access>(array##n, down);
 #define TAKE_FROM_TILE(n, T, access) inputs[step].array##n = tile##n.take(step);
 
-extern "C" __global__ void __launch_bounds__(kThreads) dlbridge_transpose(PARAMETERS Tiling tiling) {
+extern "C" __global__ void __launch_bounds__(kThreads, kMinBlocks) dlbridge_transpose(PARAMETERS Tiling tiling) {
     const Operands operands{ARGUMENTS};
     Count block = blockIdx.x;
     const Count column = tiling.tiles_across.split(block) * kTileColumns;
@@ -89,14 +114,14 @@ extern "C" __global__ void __launch_bounds__(kThreads) dlbridge_transpose(PARAME
     STAGED(FILL_TILE)
     Inputs<kWidth> inputs[RowWalk::kSteps];
 #pragma unroll
-    for (int step = 0; step < RowWalk::kSteps; ++step) {
-        if (across.covers(step)) inputs[step] = load_inputs(operands, across.place(step));
-    }
+    for (int step = 0; step < RowWalk::kSteps; ++step) inputs[step] = load_inputs(operands, across.readable(step));
     __syncthreads();
 #pragma unroll
     for (int step = 0; step < RowWalk::kSteps; ++step) {
-        if (!across.covers(step)) continue;
-        STAGED(TAKE_FROM_TILE)
-        evaluate(operands, inputs[step], across.place(step));
+        if (across.in_tile(step)) { STAGED(TAKE_FROM_TILE) }
+    }
+#pragma unroll
+    for (int step = 0; step < RowWalk::kSteps; ++step) {
+        if (across.covers(step)) evaluate(operands, inputs[step], across.place(step));
     }
 }

@@ -1,0 +1,184 @@
+"""Every elementwise op on every dtype that it takes, against NumPy, on both devices."""
+
+import functools
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from ops_support import (
+    COMPLEXES,
+    DTYPES,
+    HALVES,
+    assert_close,
+    dtype_of,
+    edge_values,
+    is_inexact,
+    sample,
+    seeded,
+    widened,
+)
+
+import dlbridge as db
+from dlbridge.kernels import elementwise_table
+
+NAMES = [
+    definition.name
+    for family in vars(elementwise_table).values()
+    if type(family) is tuple and hasattr(family[0], "signature")
+    for definition in family
+]
+RESULTS_PER_KERNEL = 16
+# The standard leaves their infinite and NaN complex cases open, and C libraries differ.
+OPEN_COMPLEX_CASES = {"multiply", "square", "divide", "reciprocal", "pow"}
+OPEN_SIGN_OF_ZERO = {"maximum", "minimum", "relu", "gelu", "sign", "nextafter"}
+
+
+def integer_power(base, exponent):
+    def one(a, b):
+        return pow(a, b, 1 << 64) if b >= 0 else a ** (b % 2) % (1 << 64) if abs(a) == 1 else 0
+
+    return np.array(list(map(one, base.tolist(), exponent.tolist())), np.uint64).astype(base.dtype)
+
+
+def complex_expm1(z):
+    return np.where(np.isfinite(z), np.expm1(z), np.exp(z) - 1)
+
+
+REFERENCES = {
+    "relu": lambda x: np.maximum(x, 0),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "gelu": lambda x: x * (np.vectorize(math.erfc)(-x.astype(float) / math.sqrt(2)) / 2),
+    "pow": lambda a, b: np.pow(a, b) if is_inexact(a.dtype) else integer_power(a, b),
+    "expm1": lambda x: complex_expm1(x) if x.dtype.kind == "c" else np.expm1(x),
+}
+
+
+def expected(name, operands, dtype):
+    if name != "nextafter":
+        operands = [widened(x) for x in operands]
+    if is_inexact(dtype) and not is_inexact(operands[0].dtype):
+        operands = [x.astype(np.float32) for x in operands]
+    with np.errstate(all="ignore"):
+        return (REFERENCES.get(name) or getattr(np, name))(*operands).astype(dtype)
+
+
+def arity(name):
+    return len(getattr(db, name).operands)
+
+
+@functools.cache
+def accepted(dtype):
+    names = []
+    for name in NAMES:
+        try:
+            getattr(db, name)(*[np.ones(1, dtype_of(dtype))] * arity(name))
+        except TypeError as error:
+            assert dtype in str(error)
+        else:
+            names.append(name)
+    return names
+
+
+@db.fuse(static="names")
+def many(a, b, names):
+    return [getattr(db, name)(*(a, b)[: arity(name)]) for name in names]
+
+
+def results(device, dtype, a, b):
+    """One op at a time on the CPU. On CUDA they are fused, to save compiles."""
+    names = accepted(dtype)
+    if device.name == "cpu":
+        return {name: getattr(db, name)(*(a, b)[: arity(name)]) for name in names}
+    groups = [tuple(names[start:][:RESULTS_PER_KERNEL]) for start in range(0, len(names), RESULTS_PER_KERNEL)]
+    return {
+        name: result
+        for group in groups
+        for name, result in zip(group, device.call(many, a, b, group), strict=True)
+    }
+
+
+def check(device, dtype, a, b):
+    # Reversed views take the scalar kernel, which compiles fastest.
+    a, b = a[::-1], b[::-1]
+    for name, actual in results(device, dtype, a, b).items():
+        operands = (a, b)[: arity(name)]
+        wanted = expected(name, operands, actual.dtype)
+        keep = np.ones(len(a), bool)
+        if dtype in COMPLEXES and name in OPEN_COMPLEX_CASES:
+            keep = np.all([np.isfinite(x) for x in (*operands, wanted)], axis=0)
+        cancels = name in ("gelu", "logaddexp", "sigmoid") or dtype in COMPLEXES
+        atol = 4 * np.finfo(widened(actual).dtype).eps if cancels and is_inexact(actual.dtype) else 0
+        assert_close(actual[keep], wanted[keep], 64 if name == "pow" else 8, atol, name)
+        if dtype not in COMPLEXES and name not in OPEN_SIGN_OF_ZERO:
+            zeros = wanted == 0
+            assert (np.signbit(widened(actual[zeros])) == np.signbit(widened(wanted[zeros]))).all(), name
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_special_values(device, dtype):
+    values = edge_values(dtype)
+    others = values[::7] if dtype in COMPLEXES else values
+    check(device, dtype, np.repeat(values, len(others)), np.tile(others, len(values)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@seeded(4)
+@given(seed=st.integers(0, 1000), scale=st.sampled_from([1, 3]))
+def test_ordinary_values(device, dtype, seed, scale):
+    a, b = sample(101, dtype, seed), sample(101, dtype, seed + 1)
+    check(device, dtype, (a * scale).astype(a.dtype), b)
+
+
+@pytest.mark.parametrize("dtype", COMPLEXES)
+def test_complex_branch_cuts_follow_the_sign_of_zero(device, dtype):
+    z = np.array([complex(*parts) for r in (-2, 2) for o in (0.0, -0.0) for parts in ((r, o), (o, r))], dtype)
+    check(device, dtype, z, np.ones_like(z))
+
+
+def test_complex_log1p_and_expm1_keep_a_tiny_argument(device):
+    z = np.array([1e-20 + 1e-21j, -3e-18j])
+    for actual in device.call(many, z, z, ("log1p", "expm1")):
+        assert_close(actual, z)
+
+
+def test_gelu_on_the_cpu_is_accurate_in_the_tail():
+    x = np.linspace(-36, 8, 2001)
+    np.testing.assert_allclose(db.gelu(x), REFERENCES["gelu"](x), rtol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_half_types_compute_in_float32_but_compare_as_stored(device, dtype):
+    x = np.array([2.0**-10, 0.1]).astype(dtype_of(dtype))
+    assert_close(device.call(db.multiply, x, 100000.0), (widened(x) * 100000).astype(x.dtype))
+    assert device.call(db.equal, x, 0.1).tolist() == [False, True]
+
+
+def test_scalars_on_either_side(device):
+    x = np.array([0, 5, 200], np.uint8)
+    assert_close(device.call(db.subtract, 3, x), 3 - x)
+    assert_close(device.call(db.divide, x, 255), x / np.float32(255))
+    assert_close(device.call(db.multiply, x, 1j), x * np.complex64(1j))
+    assert_close(device.call(db.logical_and, x, 0.5), x != 0)
+    with pytest.raises(ValueError, match=r"300.*uint8"):
+        device.call(db.add, x, 300)
+
+
+def test_where(device):
+    condition, a, b = sample((5, 1), "bool"), sample((5, 7), "float16"), sample(7, "int32")
+    assert_close(device.call(db.where, condition, a, b), np.where(condition, a, b.astype(a.dtype)))
+    assert_close(device.call(db.where, condition, 1.5, 0), np.where(condition, np.float32(1.5), 0))
+    with pytest.raises(TypeError, match="bool condition, not float16"):
+        device.call(db.where, a, a, a)
+
+
+@pytest.mark.parametrize("bounds", [(-1, 1), (None, 0.5), (0, None), (None, None), (1, -1), (np.nan, 1)])
+def test_clip(device, bounds):
+    x = edge_values("float32")
+    assert_close(device.call(db.clip, x, *bounds), np.clip(x, *bounds))
+
+
+def test_clip_with_array_bounds(device):
+    x, low = sample((4, 6), "int16"), sample(6, "int8", 1)
+    assert_close(device.call(db.clip, x, low, max=50), np.clip(x, low, 50))

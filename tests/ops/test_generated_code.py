@@ -1,0 +1,59 @@
+"""What the real compiler makes of each kernel family: wide accesses, no division, no spills."""
+
+import re
+
+import pytest
+from cuda.bindings import nvrtc
+from ops_support import sample
+
+import dlbridge as db
+from dlbridge.kernels import compiler
+
+WIDE_LOAD = r"ld\.global(\.nc)?\.(v4\.[fub]32|v2\.[fub]64)"
+WIDE_STORE = r"st\.global\.(v4\.[fub]32|v2\.[fub]64)"
+BOTH = (WIDE_LOAD, WIDE_STORE)
+# The function, its input's shape and dtype, and what its PTX must contain.
+FAMILIES = {
+    "dense": (lambda x: db.fuse(lambda a, b: a * b + 1)(x, x), (1001,), "float32", BOTH),
+    "bytes": (lambda x: db.bitwise_xor(x, 1), (1001,), "uint8", BOTH),
+    "broadcast odd rows": (lambda x: db.subtract(x, x[0]), (3, 5, 7), "float16", BOTH),
+    "transpose": (lambda x: db.copy(x, layout="F"), (136, 72), "bfloat16", (*BOTH, r"\.shared")),
+    "three channels in": (lambda x: db.copy(x, layout="F"), (2064, 3), "uint8", (*BOTH, r"\.shared")),
+    "three channels out": (lambda x: db.copy(x, layout="F"), (3, 2064), "float32", (*BOTH, r"\.shared")),
+    "inner reduction": (lambda x: db.sum(x, axis=1), (6, 1003), "float16", (WIDE_LOAD, "shfl")),
+    "outer reduction": (lambda x: db.argmax(x, axis=0), (61, 1004), "float32", (WIDE_LOAD,)),
+    "softmax": (db.softmax, (6, 1003), "bfloat16", (*BOTH, "shfl")),
+    "long softmax": (db.log_softmax, (2, 50257), "float32", (*BOTH, "shfl")),
+}
+
+
+def ptx_of(source):
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    options = [b"--std=c++17", b"--gpu-architecture=compute_90", f"-I{compiler.include_folder()}".encode()]
+    nvrtc.nvrtcCompileProgram(program, len(options), options)
+    ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
+    nvrtc.nvrtcGetPTX(program, ptx)
+    nvrtc.nvrtcDestroyProgram(program)
+    return ptx.decode()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family(cuda, monkeypatch, family):
+    function, shape, dtype, patterns = FAMILIES[family]
+    loaded, load = [], compiler.load_kernel
+    monkeypatch.setattr(
+        compiler, "load_kernel", lambda *arguments: loaded.append(arguments) or load(*arguments)
+    )
+    function(cuda.cupy(sample(shape, dtype)))
+    ((source, name, _),) = loaded
+
+    ptx = ptx_of(source)
+    for pattern in patterns:
+        assert re.search(pattern, ptx), pattern
+    assert not re.search(r"\b(div|rem)\.[su](32|64)", ptx)
+    for architecture in (80, 90):
+        # With a driver present, NVRTC would answer from its own cache, with no report.
+        options = (f"--gpu-architecture=sm_{architecture}", "--ptxas-options=-v", "--no-cache")
+        _, report = compiler.run_nvrtc(source, (name,), options)
+        assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
+        assert "warning" not in report
