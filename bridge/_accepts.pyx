@@ -51,21 +51,19 @@ cdef class Accepts:
         self.read_only = read_only
         self.versioned = versioned
 
-    cdef int label(self, int device_type) noexcept:
-        return self.labels[device_type] if 0 <= device_type < DEVICE_TYPES else 0
-
     cdef str objection(self, Tensor tensor, bint allow_readonly):
         """Why a tensor of an accepted dtype and device needs a copy, or None."""
         if tensor.extent.size == 0:
             return None
-        if not tensor.extent.row_major:
-            if (
-                (self.stride_rule == NON_NEGATIVE and tensor.extent.lowest < 0)
-                or (self.stride_rule == DENSE and not is_dense(tensor.dl.ndim, tensor.dl.shape, tensor.dl.strides))
-                or self.stride_rule == ROW_MAJOR
-            ):
-                return f"its strides {tensor.strides} are not {self.strides}"
-        cdef int alignment = self.alignment or tensor.dtype.alignment
+        if not tensor.extent.row_major and (
+            (self.stride_rule == NON_NEGATIVE and tensor.extent.lowest < 0)
+            or (
+                self.stride_rule == DENSE and not is_dense(tensor.dl.ndim, tensor.dl.shape, tensor.dl.strides)
+            )
+            or self.stride_rule == ROW_MAJOR
+        ):
+            return f"its strides {tensor.strides} are not {self.strides}"
+        cdef int alignment = alignment_for(self, tensor)
         if <uintptr_t>tensor.dl.data & (alignment - 1):
             return f"its address {<uintptr_t>tensor.dl.data:#x} is not {alignment}-byte aligned"
         if tensor.readonly and not (self.read_only or allow_readonly):

@@ -1,25 +1,32 @@
 """The adapter interface, whose defaults speak the DLPack protocols."""
 
+from cpython.memoryview cimport PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport uintptr_t
 from dlbridge cimport _streams
 from dlbridge._capsule cimport Managed, adopt_capsule, adopt_versioned, export_capsule
 from dlbridge._device cimport as_device, device_from_dlpack, on_cuda
 from dlbridge._driver cimport Handle
+from dlbridge._dtype cimport DType, dtype_from_numpy
 from dlbridge._layout cimport Layout
 from dlbridge._release cimport lend
 from dlbridge._streams cimport Stream, as_stream, handle_of, new_stream
-from dlbridge._tensor cimport Source, Tensor, export_flags, tensor_from_layout, tensor_from_managed
+from dlbridge._tensor cimport (
+    Source, Tensor, export_flags, new_tensor, seal_byte_strides, tensor_from_layout, tensor_from_managed,
+)
 from dlbridge.dlpack cimport (
     DLPACK_FLAG_BITMASK_IS_COPIED, DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION, DLDevice,
-    DLManagedTensorVersioned, DLPackExchangeAPI, DLPackExchangeAPIHeader, kDLCUDA,
+    DLManagedTensorVersioned, DLPackExchangeAPI, DLPackExchangeAPIHeader, kDLCPU, kDLCUDA,
 )
+
+import numpy
 
 # The keywords that a producer's __dlpack__ understands.
 cdef enum:
     ALL_KEYWORDS, VERSION_AND_STREAM, STREAM_ONLY, NO_KEYWORDS
 
 cdef tuple MAX_VERSION = (<int>DLPACK_MAJOR_VERSION, <int>DLPACK_MINOR_VERSION)
+cdef dict buffer_dtypes = {}  # by format
 
 
 cdef class Adapter(Source):
@@ -52,9 +59,13 @@ cdef class Adapter(Source):
             consumer = self
         if consumer is not None and hasattr(array, "__dlpack_device__"):
             device = as_device(tuple(array.__dlpack_device__())).dl
-            if on_cuda(device):
-                stream = consumer if type(consumer) is Stream else (<Source?>consumer).stream_on(device.device_id)
-        handle = None if stream is _streams.LEGACY else -1 if stream is _streams.UNORDERED else handle_of(stream)
+            if on_cuda(device) and type(consumer) is Stream:
+                stream = consumer
+            elif on_cuda(device):
+                stream = (<Source?>consumer).stream_on(device.device_id)
+        handle = None
+        if stream is not _streams.LEGACY:
+            handle = -1 if stream is _streams.UNORDERED else handle_of(stream)
         capsule, dialect = negotiate(array, handle, self.dialects)
         cdef Tensor tensor = tensor_over(self, array, adopt_capsule(capsule))
         return self.settle(tensor, _streams.LEGACY if dialect == NO_KEYWORDS else stream)
@@ -94,6 +105,23 @@ cdef class Adapter(Source):
         tensor.readonly = readonly
         return self.settle(tensor, _streams.LEGACY if stream is None else as_stream(stream))
 
+    def from_buffer(self, exporter):
+        """For `read`: describe an object's buffer, and hold it open so that it cannot move."""
+        view = PyMemoryView_FromObject(exporter)
+        cdef Py_buffer* buffer = PyMemoryView_GET_BUFFER(view)
+        cdef Tensor tensor = new_tensor(self, view, buffer.ndim)
+        cdef int axis
+        tensor.dtype = buffer_dtypes.get(<bytes>buffer.format) or parse_format(view)
+        if buffer.suboffsets != NULL or buffer.itemsize != tensor.dtype.itemsize:
+            raise BufferError(f"the buffer of this {type(exporter).__name__} is not a plain block of numbers")
+        tensor.dl.data = buffer.buf
+        tensor.dl.device = DLDevice(kDLCPU, 0)
+        tensor.readonly = buffer.readonly or self.immutable
+        for axis in range(buffer.ndim):
+            tensor.dl.shape[axis], tensor.dl.strides[axis] = buffer.shape[axis], buffer.strides[axis]
+        seal_byte_strides(tensor)
+        return tensor
+
     cpdef object capsule(self, Tensor tensor):
         """For `build`: a capsule of the version that the framework takes, with no further checks or waits."""
         return export_capsule(&tensor.dl, export_flags(tensor), tensor, self.accepts.versioned)
@@ -115,6 +143,14 @@ cdef class Adapter(Source):
             raise ValueError(f"the {self.name} adapter was asked for {layout} and allocated {tensor}")
         tensor.origin = array
         return tensor
+
+
+cdef DType parse_format(object view):
+    try:
+        element = numpy.asarray(view).dtype if view.format.lstrip("@=<>") != "c" else numpy.dtype("uint8")
+    except (ValueError, RuntimeError):
+        raise BufferError(f"buffer format {view.format!r} is not a plain number") from None
+    return buffer_dtypes.setdefault(view.format.encode(), dtype_from_numpy(element))
 
 
 cdef Tensor tensor_over(Adapter adapter, object array, Managed exported):

@@ -80,7 +80,9 @@ cdef object new_ndarray(const DLTensor* dl, DType dtype, void* data, int flags):
         strides[axis] = dl.strides[axis] * dtype.itemsize
     descriptor = dtype.to_numpy()
     Py_INCREF(descriptor)  # stolen
-    return PyArray_NewFromDescr(<void*>cnp.ndarray, <void*>descriptor, dl.ndim, shape, strides, data, flags, NULL)
+    return PyArray_NewFromDescr(
+        <void*>cnp.ndarray, <void*>descriptor, dl.ndim, shape, strides, data, flags, NULL
+    )
 
 
 cdef object numpy_view(const DLTensor* dl, DType dtype, bint readonly, object owner):

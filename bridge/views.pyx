@@ -1,15 +1,13 @@
 """Views: other shapes and strides over the same memory, for any framework's array."""
 
-cimport cython
 from cpython.number cimport PyNumber_Index
 from cpython.slice cimport PySlice_GetIndicesEx
 from libc.stdint cimport int64_t, uintptr_t
 from dlbridge._device cimport on_cuda, on_host
 from dlbridge._dtype cimport DType, as_dtype
-from dlbridge._layout cimport MAX_NDIM, fill_row_major
+from dlbridge._layout cimport MAX_NDIM, fill_row_major, scaled_tuple
 from dlbridge._tensor cimport Tensor, alias, byte_count, derive, seal, summary
 
-import math
 import operator
 
 from dlbridge import registry
@@ -51,12 +49,16 @@ cdef int checked_axis(object axis, int ndim) except -1:
     return axis + ndim if axis < 0 else axis
 
 
-cdef tuple as_extents(object shape):
-    extents = tuple(map(operator.index, shape if hasattr(shape, "__len__") else (shape,)))
-    checked_ndim(len(extents))
-    if any([abs(extent) >> 62 for extent in extents]):
-        raise ValueError(f"shape {extents} overflows the address space")
-    return extents
+cdef int read_extents(object shape, int64_t* extents) except -1:
+    """Fill in up to MAX_NDIM extents, and return how many."""
+    cdef tuple given = tuple(shape) if type(shape) is tuple or hasattr(shape, "__len__") else (shape,)
+    cdef int axis, ndim = checked_ndim(len(given))
+    try:
+        for axis in range(ndim):
+            extents[axis] = PyNumber_Index(given[axis])
+    except OverflowError:
+        raise ValueError(f"shape {given} overflows the address space") from None
+    return ndim
 
 
 cdef Py_ssize_t checked_position(object item, int axis, int64_t extent) except -1:
@@ -132,19 +134,18 @@ def permute_dims(x, /, axes):
 def broadcast_to(x, /, shape):
     """A Tensor over `x`, repeated to this shape. It is read-only if any element repeats."""
     cdef Tensor tensor = as_tensor(x)
-    cdef tuple extents = as_extents(shape)
     cdef int64_t new_shape[MAX_NDIM]
     cdef int64_t strides[MAX_NDIM]
-    cdef int axis, ndim = len(extents), added = ndim - tensor.dl.ndim
+    cdef int axis, ndim = read_extents(shape, new_shape), added = ndim - tensor.dl.ndim
     cdef bint fits = added >= 0
     for axis in range(ndim if fits else 0):
-        new_shape[axis], strides[axis] = extents[axis], 0
+        strides[axis] = 0
         fits = fits and new_shape[axis] >= 0
         if axis >= added and tensor.dl.shape[axis - added] != 1:
             fits = fits and tensor.dl.shape[axis - added] == new_shape[axis]
             strides[axis] = tensor.dl.strides[axis - added]
     if not fits:
-        raise ValueError(f"shape {tensor.shape} cannot be broadcast to {extents}")
+        raise ValueError(f"shape {tensor.shape} cannot be broadcast to {scaled_tuple(ndim, new_shape, 1)}")
     cdef Tensor view = view_of(tensor, ndim, new_shape, strides, 0)
     view.readonly = view.readonly or view.extent.size > tensor.extent.size
     return view
@@ -165,24 +166,35 @@ def split(x, /, sections, axis=0):
     return [select(tensor, (*before, slice(start, stop))) for start, stop in zip(cuts, cuts[1:])]
 
 
-@cython.cdivision(False)
-cdef tuple resolve_shape(Tensor tensor, tuple extents):
-    known = math.prod([extent for extent in extents if extent != -1])
-    if extents.count(-1) == 1 and known > 0 and tensor.size % known == 0:
-        extents = tuple([tensor.size // known if extent == -1 else extent for extent in extents])
-    if min(extents, default=0) < 0 or math.prod(extents) != tensor.size:
-        raise ValueError(f"shape {tensor.shape} cannot be reshaped to {extents}")
-    return extents
+cdef bint fit_shape(int ndim, int64_t* shape, int64_t size) noexcept:
+    """Whether the shape holds `size` elements, once a single -1 in it has been worked out."""
+    cdef int axis, unknown = -1
+    cdef bint empty = False
+    for axis in range(ndim):
+        if shape[axis] == -1 and unknown < 0:
+            unknown = axis
+        elif shape[axis] == 0:
+            empty = True
+        elif shape[axis] < 0 or size % shape[axis]:
+            return False
+        else:
+            size //= shape[axis]
+    if empty:
+        return size == 0 and unknown < 0
+    if unknown < 0:
+        return size == 1
+    shape[unknown] = size
+    return True
 
 
 def reshape(array, tuple arguments):
     cdef Tensor tensor = as_tensor(array)
-    cdef tuple extents = resolve_shape(tensor, as_extents(arguments[0] if len(arguments) == 1 else arguments))
     cdef int64_t shape[MAX_NDIM]
     cdef int64_t strides[MAX_NDIM]
-    cdef int axis, ndim = len(extents), old = tensor.dl.ndim
-    for axis in range(ndim):
-        shape[axis] = extents[axis]
+    cdef int ndim = read_extents(arguments[0] if len(arguments) == 1 else arguments, shape)
+    cdef int axis, old = tensor.dl.ndim
+    if not fit_shape(ndim, shape, tensor.extent.size):
+        raise ValueError(f"shape {tensor.shape} cannot be reshaped to {scaled_tuple(ndim, shape, 1)}")
     fill_row_major(ndim, shape, strides)
     # From the innermost axis out, each new axis is cut from a run of evenly spaced elements.
     cdef int64_t run = 1, step = 1
@@ -193,8 +205,8 @@ def reshape(array, tuple arguments):
                 step = tensor.dl.strides[old]
             elif tensor.dl.shape[old] > 1 and tensor.dl.strides[old] != step * run:
                 raise BufferError(
-                    f"shape {tensor.shape} with strides {tensor.strides} has no view of shape {extents}; "
-                    "compact it first with dlbridge.copy(x, layout='C')"
+                    f"shape {tensor.shape} with strides {tensor.strides} has no view of shape "
+                    f"{scaled_tuple(ndim, shape, 1)}; compact it first with dlbridge.copy(x, layout='C')"
                 )
             run *= tensor.dl.shape[old]
         strides[axis] = step
@@ -241,8 +253,8 @@ def raw_bytes(Tensor tensor not None):
 
 def from_raw_bytes(Tensor raw not None, shape, DType dtype not None, bint readonly):
     """The reverse of raw_bytes()."""
-    cdef tuple extents = as_extents(shape)
-    cdef Tensor view = derive(raw, len(extents))
+    cdef int64_t extents[MAX_NDIM]
+    cdef Tensor view = derive(raw, read_extents(shape, extents))
     cdef int axis
     for axis in range(view.dl.ndim):
         view.dl.shape[axis] = extents[axis]

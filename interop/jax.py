@@ -69,14 +69,15 @@ def _public_import(capsule: object, device: Any, stream: int | None, copy: bool)
 
 
 def _entry_points() -> tuple[Callable[..., object], Callable[..., object]]:
-    """The compiled functions behind JAX's export and import if they pass a round trip, else the public ones."""
+    """The compiled functions behind JAX's export and import if they work, else the public ones."""
     try:
         from jaxlib import _jax
 
         export, import_ = _jax.buffer_to_dlpack_managed_tensor, _jax.dlpack_managed_tensor_to_buffer
         cpu = jax.local_devices(backend="cpu")[0]
         probe = import_(np.arange(3, dtype=np.int32).__dlpack__(), cpu, None, None)
-        if np.from_dlpack(_Offer(export(probe, None), cpu)).tolist() == [0, 1, 2]:  # type: ignore[arg-type]
+        offer: Any = _Offer(export(probe, None), cpu)
+        if np.from_dlpack(offer).tolist() == [0, 1, 2]:
             return export, import_
     except (ImportError, AttributeError, TypeError, RuntimeError):
         pass
@@ -102,13 +103,19 @@ class JaxAdapter(Adapter):
 
     def read(self, array: Any, consumer: object) -> Tensor:
         try:
+            if array.is_deleted():  # first, as platform() would crash on it
+                raise BufferError("this JAX array was deleted or donated, so it has no memory")
+            platform = array.platform()
+            if platform == "cpu":
+                try:
+                    return self.from_buffer(array)  # half the cost of DLPack
+                except BufferError:
+                    pass  # it has no buffer for bfloat16 and the like, or on several devices
             if array.is_fully_replicated:
                 # Exporting the array itself, not its shard, would make a later delete() abort the process.
                 shard = array.addressable_data(0)
                 # Given a stream, JAX makes it wait for the array. Given none, the host waits.
-                on_gpu = (
-                    self._has_cuda and shard.platform() == "gpu" and shard.sharding.memory_kind == "device"
-                )
+                on_gpu = self._has_cuda and platform == "gpu" and shard.sharding.memory_kind == "device"
                 return self.adopt(self._export(shard, _DEFAULT_STREAM if on_gpu else None))
         except (RuntimeError, TypeError, ValueError, AttributeError) as error:
             raise _explain(array, error) from None
@@ -125,8 +132,8 @@ class JaxAdapter(Adapter):
     def check_consumable(self, tensor: Tensor) -> None:
         if tensor.dtype.name in _NEED_X64 and not jax.config.jax_enable_x64:
             raise BufferError(
-                f"JAX would narrow {tensor.dtype} to 32 bits; call jax.config.update('jax_enable_x64', True), "
-                "or convert the dtype first"
+                f"JAX would narrow {tensor.dtype} to 32 bits; "
+                "call jax.config.update('jax_enable_x64', True), or convert the dtype first"
             )
 
     def build(self, tensor: Tensor) -> object:

@@ -2,6 +2,8 @@
 
 import numbers
 import operator
+from array import array as stdlib_array
+from mmap import mmap
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from dlbridge._tensor import Tensor
 from dlbridge.layouts import dense_strides
 
 _ATTRIBUTES = ("__dlpack__", "__cuda_array_interface__", "__array_interface__")
+_ONLY_BUFFERS = frozenset((bytes, bytearray, memoryview, stdlib_array, mmap))
 _MALFORMED = (LookupError, OverflowError, TypeError, ValueError)
 
 
@@ -38,29 +41,12 @@ def _refuse_mask(array: object, interface: dict[str, Any]) -> None:
         raise BufferError(f"this {type(array).__name__} has a mask; fill the masked values first")
 
 
-def _host_view(array: Any) -> np.ndarray[Any, Any]:
-    """A NumPy array that holds the object's memory."""
+def _host_view(array: Any) -> np.ndarray[Any, Any] | None:
+    """A NumPy array that holds the memory of an object with an array interface; None if it has none."""
     if isinstance(array, np.generic):
         return np.broadcast_to(array, ())  # read-only, as the scalar is
     interface = getattr(array, "__array_interface__", None)
-    return _buffer_view(array) if interface is None else _interface_view(array, interface)
-
-
-def _buffer_view(array: Any) -> np.ndarray[Any, Any]:
-    try:
-        buffer = memoryview(array)
-    except TypeError:
-        raise TypeError(
-            f"expected an array, got {type(array).__name__}: it has no __dlpack__, array interface or "
-            "buffer; make an array of it first, with numpy.asarray for one"
-        ) from None
-    except ValueError as error:
-        raise BufferError(f"this {type(array).__name__} has no memory: {error}") from None
-    try:
-        view = np.asarray(buffer)
-    except (ValueError, NotImplementedError):
-        raise BufferError(f"buffer format {buffer.format!r} is not a plain number") from None
-    return view.view(np.uint8) if view.dtype.char in "cS" and view.itemsize == 1 else view
+    return None if interface is None else _interface_view(array, interface)
 
 
 def _interface_view(array: Any, interface: dict[str, Any]) -> np.ndarray[Any, Any]:
@@ -109,15 +95,26 @@ class ProtocolAdapter(Adapter):
     """The protocols may be set on each object, so each object is examined."""
 
     def read(self, array: Any, consumer: object) -> Tensor:
-        if hasattr(array, "__dlpack__"):
-            return super().read(array, consumer)
-        interface = getattr(array, "__cuda_array_interface__", None)
-        if interface is not None:
-            return self._read_cuda(array, interface)
-        view = _host_view(array)
-        if view.dtype == np.bool_ and view.size and view.view(np.uint8).max() > 1:
-            raise BufferError(f"this {type(array).__name__} stores True as other than 1; pass copy=None")
-        return adapter_named("numpy").read(view, None)
+        if type(array) not in _ONLY_BUFFERS:
+            if hasattr(array, "__dlpack__"):
+                return super().read(array, consumer)
+            interface = getattr(array, "__cuda_array_interface__", None)
+            if interface is not None:
+                return self._read_cuda(array, interface)
+            view = _host_view(array)
+            if view is not None:
+                if view.dtype == np.bool_ and view.size and view.view(np.uint8).max() > 1:
+                    raise BufferError(f"this {self.name} stores True as other than 1; pass copy=None")
+                return adapter_named("numpy").read(view, None)
+        try:
+            return self.from_buffer(array)
+        except TypeError:
+            raise TypeError(
+                f"expected an array, got {self.name}: it has no __dlpack__, array interface or buffer; "
+                "make an array of it first, with numpy.asarray for one"
+            ) from None
+        except ValueError as error:
+            raise BufferError(f"this {self.name} has no memory: {error}") from None
 
     def materialize(self, array: Any) -> object:
         if hasattr(array, "__dlpack__"):
@@ -125,9 +122,14 @@ class ProtocolAdapter(Adapter):
         if hasattr(array, "__cuda_array_interface__"):
             return None
         view = _host_view(array)
-        return (
-            view.view(np.uint8) != 0 if view.dtype == np.bool_ else adapter_named("numpy").materialize(view)
-        )
+        if view is None:
+            try:
+                view = np.asarray(memoryview(array))
+            except (ValueError, RuntimeError):
+                return None
+        if view.dtype == np.bool_:
+            return view.view(np.uint8) != 0
+        return adapter_named("numpy").materialize(view)
 
     def _read_cuda(self, array: object, interface: dict[str, Any]) -> Tensor:
         name = type(array).__name__

@@ -1,5 +1,7 @@
 """TensorFlow. Its tensors are immutable, and it takes no stream, so the host waits before a hand-over."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -20,25 +22,34 @@ _EXPORTABLE = frozenset(tf.as_dtype(name).as_datatype_enum for name in ACCEPTS.d
 _EagerTensor = tf.__internal__.EagerTensor
 
 
+def _dtype_number_reader() -> Callable[[Any], int]:
+    """The compiled method behind `dtype` if it works, as it takes a tenth of the time."""
+    private: Any = getattr(_EagerTensor, "_datatype_enum", None)
+    with tf.init_scope():
+        works = private is not None and private(tf.constant(0, tf.int8)) == tf.int8.as_datatype_enum
+    return private if works else operator.attrgetter("dtype.as_datatype_enum")
+
+
 class TensorFlowAdapter(Adapter):
     def __init__(self) -> None:
         super().__init__("tensorflow", ACCEPTS, immutable=True)
+        self._dtype_number = _dtype_number_reader()
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, tf.Tensor | tf.Variable | tf.SparseTensor | tf.RaggedTensor)
 
     def read(self, array: Any, consumer: object) -> Tensor:
-        if isinstance(array, tf.Variable):
-            array = array.read_value()  # later assignments leave this buffer alone
-        if not isinstance(array, _EagerTensor):
-            raise BufferError(
-                f"a {type(array).__name__} is not one block of memory; pass a dense tensor, outside tf.function"
-            )
+        if type(array) is not _EagerTensor:
+            if isinstance(array, tf.Variable):
+                array = array.read_value()  # later assignments leave this buffer alone
+            if not isinstance(array, _EagerTensor):
+                raise BufferError(
+                    f"a {type(array).__name__} is not one block of memory; "
+                    "pass a dense tensor, outside tf.function"
+                )
         # Exporting strings, variants or resources would abort the process.
-        if array.dtype.as_datatype_enum not in _EXPORTABLE:
-            raise BufferError(
-                f"TensorFlow cannot share {array.dtype.name} tensors; cast to a plain dtype first"
-            )
+        if self._dtype_number(array) not in _EXPORTABLE:
+            raise BufferError(f"TensorFlow cannot share {array.dtype.name} tensors; cast to a plain dtype")
         try:
             return self.adopt(_to_capsule(array))
         except tf.errors.OpError as error:

@@ -120,7 +120,7 @@ def _int64s(values):
 
 
 class HandBuilt:
-    """One struct, however wrong, that counts its deleter's calls. Its data is float32 0, 1, 2, ... by default."""
+    """One struct, however wrong, that counts its deleter's calls. By default it holds 0.0, 1.0, 2.0..."""
 
     def __init__(
         self, shape, strides=None, *, dtype=FLOAT32, device=(CPU, 0), data=..., ndim=None, byte_offset=0,

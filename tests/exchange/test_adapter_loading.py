@@ -1,5 +1,7 @@
 """When adapters load, and what they fall back on where a fast entry point is missing."""
 
+import ml_dtypes
+import numpy as np
 import pytest
 from fresh_interpreter import run_script
 
@@ -74,14 +76,9 @@ def test_cupy_with_no_private_constructor():
     run_script("""
         import cupy
 
-        # A class whose base has no _init stands in for a release that has dropped it.
-        real = cupy.ndarray
-
-        class Public:
-            def __new__(cls, *arguments):
-                return real(*arguments)
-
-        cupy.ndarray = Public
+        # Stands in for a release whose base class has dropped _init.
+        base = type("Base", (cupy.ndarray,), {"_init": None})
+        cupy.ndarray = type("ndarray", (base,), {})
         import dlbridge as db
         from dlbridge.interop import _cupy
         from dlpack_structs import CUDA, HandBuilt
@@ -89,7 +86,7 @@ def test_cupy_with_no_private_constructor():
         assert _cupy.private_constructor() == (None, None)
         struct = HandBuilt((2, 3), (-1, 2), device=(CUDA, 0), byte_offset=4)
         array = db.to_cupy(struct.capsule(), stream=-1)
-        assert (type(array), array.strides, array.data.ptr) == (real, (-4, 8), struct.data + 4)
+        assert (array.strides, array.data.ptr) == ((-4, 8), struct.data + 4)
         tensor = _cupy.CuPyAdapter().read(array, None)
         assert (tensor.shape, tensor.strides, tensor.data_ptr) == ((2, 3), (-1, 2), struct.data + 4)
     """)
@@ -102,11 +99,22 @@ def test_jax_with_no_private_entry_points(jax, monkeypatch):
     with monkeypatch.context() as patch:
         patch.delattr("jaxlib._jax.buffer_to_dlpack_managed_tensor")
         adapter = adapter_module.JaxAdapter()
-    source = db.from_dlpack(b"abcdef", copy=True).reshape(2, 3).T
+    source = db.from_dlpack(np.arange(6).astype(ml_dtypes.bfloat16), copy=True).reshape(2, 3).T
     array = adapter.build(source)
-    assert array.tolist() == [[97, 100], [98, 101], [99, 102]]
+    assert array.tolist() == [[0, 3], [1, 4], [2, 5]]
     tensor = adapter.read(array, None)
     assert (tensor.data_ptr, tensor.strides, tensor.readonly) == (source.data_ptr, (1, 3), True)
+
+
+def test_tensorflow_with_no_private_dtype_method(tf, monkeypatch):
+    from dlbridge.interop import tensorflow as adapter_module
+
+    with monkeypatch.context() as patch:
+        patch.setattr(adapter_module, "_EagerTensor", object)
+        adapter = adapter_module.TensorFlowAdapter()
+    assert adapter.read(tf.ones(2), None).shape == (2,)
+    with pytest.raises(BufferError, match="string"):
+        adapter.read(tf.constant("a"), None)
 
 
 @pytest.mark.parametrize(

@@ -95,11 +95,11 @@ def test_to_and_from_jax(jax):
 
 
 def test_to_and_from_tensorflow(tf):
-    assert_flat(lambda x: db.from_dlpack(db.to_tensorflow(x)), floats(4), MILLION // 4)
+    assert_flat(lambda x: db.from_dlpack(db.to_tensorflow(x)), floats(4))
 
 
 def test_between_torch_and_cupy(cuda):
-    assert_flat(lambda x: db.to_torch(db.to_cupy(x)), cuda.torch(floats(4)), MILLION // 2)
+    assert_flat(lambda x: db.to_torch(db.to_cupy(x)), cuda.torch(floats(4)))
 
 
 def test_the_measure_sees_the_smallest_leak():

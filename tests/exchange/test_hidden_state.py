@@ -49,8 +49,11 @@ def test_numpy_cannot_resize_what_is_shared():
 def test_jax_values_without_plain_memory(jax, copy):
     deleted = jax.numpy.ones(2) + 1
     deleted.delete()
+    donated = jax.numpy.ones(2) + 1
+    jax.jit(lambda x: x + 1, donate_argnums=0)(donated)
     for array, message in [
         (deleted, "deleted"),
+        (donated, "donated"),
         (jax.random.key(0), "key_data"),
         (jax.numpy.ones(2, "int4"), "S4"),
     ]:
@@ -70,7 +73,7 @@ def test_jax_arrays_that_are_deleted_or_on_several_devices():
     pytest.importorskip("jax")
     run_script(
         """
-        import jax, numpy as np, pytest
+        import itertools, jax, numpy as np, pytest
         from jax.sharding import Mesh, NamedSharding, PartitionSpec
         import dlbridge as db
 
@@ -80,7 +83,9 @@ def test_jax_arrays_that_are_deleted_or_on_several_devices():
             db.to_numpy(sharded)
         assert np.array_equal(db.to_numpy(sharded, copy=None), values)
 
-        for place in (*jax.devices(), NamedSharding(mesh, PartitionSpec())):
+        places = (*jax.devices(), NamedSharding(mesh, PartitionSpec()))
+        for place, dtype in itertools.product(places, ["int32", "bfloat16"]):
+            values = np.ones(1 << 16, dtype)
             array = jax.device_put(values, place) + 1
             view = db.to_numpy(array)
             array.delete()

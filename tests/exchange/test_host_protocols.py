@@ -12,6 +12,12 @@ import pytest
 import dlbridge as db
 
 
+class Either(ctypes.Union):
+    """Its buffer's format is one byte, and its item size eight."""
+
+    _fields_ = (("whole", ctypes.c_int64), ("real", ctypes.c_double))
+
+
 def described(**fields):
     return SimpleNamespace(__array_interface__={"version": 3, "typestr": "|u1", "shape": (4,), **fields})
 
@@ -97,6 +103,7 @@ def test_interface_keeps_its_owner_alive():
         (described(data=(0, False)), "no memory"),
         (described(data=b"abcd", mask=np.ones(4, bool)), "mask"),
         (described(data=b"\1" * 32, typestr="|O"), "cannot use|no DLPack type"),
+        (Either(), "plain block|no DLPack type"),
         (ctypes.pointer(ctypes.c_int()), "not a plain number"),
         (memoryview(np.array([None])), "no DLPack type"),
     ],

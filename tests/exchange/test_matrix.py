@@ -1,4 +1,4 @@
-"""Every producer, consumer, dtype, layout and copy mode on the host: the right bits, or exactly the refusal due."""
+"""Every producer, consumer, dtype, layout and copy mode on the host: the right bits or the due refusal."""
 
 import collections
 import itertools

@@ -177,7 +177,7 @@ def test_exit_with_exports_alive_and_deleters_under_way():
                 struct.deleter(ctypes.addressof(struct))
                 started.set()
 
-        kept = db.to_torch(np.ones(3)), db.to_numpy(torch.ones(3)), db.from_dlpack(b"abc").__dlpack__(copy=True)
+        kept = db.to_torch(np.ones(3)), db.to_numpy(torch.ones(3)), db.from_dlpack(np.ones(3)).__dlpack__()
         late = export()  # deleted by the C runtime, once the interpreter has gone
         getattr(ctypes.CDLL(None), "__cxa_atexit")(late.deleter, ctypes.byref(late), None)
         started = threading.Event()

@@ -31,14 +31,16 @@ def describe(header, folder):
     for struct, fields in FIELDS.items():
         lines.append(f'show("{struct}", sizeof({struct}), "");')
         lines += [
-            f'show("{struct}.{field}", offsetof({struct}, {field}), typeid(decltype({struct}::{field})).name());'
+            f'show("{field}", offsetof({struct}, {field}), typeid(decltype({struct}::{field})).name());'
             for field in fields.split()
         ]
     source = f"""
         #include "{header}"
         #include <cstdio>
         #include <typeinfo>
-        void show(const char* name, long number, const char* type) {{ printf("%s %ld %s\\n", name, number, type); }}
+        void show(const char* name, long number, const char* type) {{
+            printf("%s %ld %s\\n", name, number, type);
+        }}
         int main() {{ {" ".join(lines)} }}
     """
     subprocess.run(["c++", "-xc++", "-", "-o", folder / "describe"], input=source, text=True, check=True)

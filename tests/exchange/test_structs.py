@@ -146,12 +146,16 @@ EDGES = [-(2**63), -(2**31), -1, 0, 1, 2, 3, 2**31, 2**32 + 1, 2**60, 2**62, 2**
 int64s = st.integers(0, 4) | st.sampled_from(EDGES)
 
 
+def one_of_each(*choices):
+    return st.tuples(*map(st.sampled_from, choices))
+
+
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
 @given(
     axes=st.lists(st.tuples(int64s, int64s), max_size=7),
     has_strides=st.booleans(),
-    dtype=st.tuples(st.sampled_from([0, 1, 2, 5, 17, 19, 255]), st.sampled_from([0, 4, 32, 64, 255]), st.sampled_from([1, 2, 65535])),
-    device=st.tuples(st.sampled_from([CPU, CPU, 0, 4, 32, -1, 2**31 - 1]), st.sampled_from([0, -1, 2**31 - 1])),
+    dtype=one_of_each([0, 1, 2, 5, 17, 19, 255], [0, 4, 32, 64, 255], [1, 2, 65535]),
+    device=one_of_each([CPU, CPU, 0, 4, 32, -1, 2**31 - 1], [0, -1, 2**31 - 1]),
     byte_offset=st.sampled_from([0, 1, 2**63, 2**64 - 1]),
     flags=st.integers(0, 15),
     version=st.sampled_from([None, (1, 0)]),
