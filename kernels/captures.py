@@ -1,7 +1,7 @@
 """Notices when something that a traced function reads from outside its arguments has changed.
 
-The function's bytecode names each global, closure variable and attribute that it reads; helpers and containers
-are followed. Whatever cannot be followed (an array, a random number generator) counts as always changed.
+The function's bytecode names each global, closure variable and attribute that it reads; helpers and
+containers are followed. What cannot be followed (an array, a random generator) counts as always changed.
 """
 
 import builtins

@@ -58,7 +58,7 @@ class Definition:
 
 
 def call_by_name(function: Callable[..., Any], signature: Signature, arguments: Mapping[str, Any]) -> Any:
-    bound = BoundArguments(signature, dict(arguments))  # type: ignore[arg-type]
+    bound = BoundArguments(signature, dict(arguments))
     return function(*bound.args, **bound.kwargs)
 
 

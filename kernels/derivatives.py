@@ -28,7 +28,7 @@ def conj(x: Any) -> Any:
 
 
 def traced_op(name: str, function: Callable[..., Any], arity: int) -> Op:
-    """An op that runs `function` on its operands widened to the first one's compute dtype, and rounds once."""
+    """An op that runs `function` on operands widened to the first one's compute dtype, and rounds once."""
 
     def build(first: Node, *others: Value) -> Node:
         wide = promotion.compute_dtype(first.dtype)

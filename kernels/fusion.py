@@ -29,8 +29,8 @@ class Fused:
         for parameter in parameters.values():
             if parameter.name == "out" or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise TypeError(
-                    f"{self.name} cannot be fused with the parameter {parameter}; name each array and scalar, "
-                    "and return the result (the fused function takes out= by itself)"
+                    f"{self.name} cannot be fused with the parameter {parameter}; name each array and "
+                    "scalar, and return the result (the fused function takes out= by itself)"
                 )
         if unknown := [name for name in static if name not in parameters]:
             raise ValueError(f"static names {unknown}, but {self.name} has the parameters {list(parameters)}")
@@ -84,8 +84,8 @@ class _Trace:
             actual = request.operands[scalar.slot]
             if isinstance(actual, type) and not promotion.holds(scalar.dtype, actual):
                 raise TypeError(
-                    f"a power of {self._name}'s scalar arguments came out as a {actual.__name__}, where it is "
-                    f"used as {scalar.dtype}; pass the base as a {actual.__name__}"
+                    f"a power of {self._name}'s scalar arguments came out as a {actual.__name__}, where "
+                    f"it is used as {scalar.dtype}; pass the base as a {actual.__name__}"
                 )
         return plan_graph(self._name, self._results, request, self._returns_tuple)
 

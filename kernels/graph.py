@@ -27,6 +27,7 @@ class Function(NamedTuple):
 class Reducer(NamedTuple):
     cuda: str  # a class template of reducers.cuh
     numpy: Callable[..., NDArray[Any]]  # numpy(*operands, axes, dtype), with or without the reduced axes
+    adds: bool = False  # so that its rounding error grows with the number of elements
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +100,7 @@ Value = Node | Number
 def operand_value(slot: int, operand: Operand) -> Value | None:
     if isinstance(operand, Array):
         return Load(operand.shape, operand.strides, operand.dtype, (), slot, operand.alignment)
-    return operand and Number(operand, lambda dtype: Scalar((), (), dtype, (), slot))
+    return None if operand is None else Number(operand, lambda dtype: Scalar((), (), dtype, (), slot))
 
 
 def constant(value: complex) -> Number:

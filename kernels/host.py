@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,14 @@ from numpy.typing import NDArray
 
 from dlbridge.kernels import graph, promotion
 from dlbridge.kernels.graph import Apply, Constant, Load, Node, Position, Reduce, Scalar
+from dlbridge.layouts import dense_strides
 
 Step = Callable[..., object]  # step(*arguments, out)
 
 # NumPy adds pairwise only along the innermost axis. Past this many additions in a row float32 drifts.
 _LONGEST_SERIAL_SUM = 1 << 15
 _DOUBLED = {promotion.FLOAT32: promotion.FLOAT64, promotion.COMPLEX64: promotion.COMPLEX128}
+_WANT_KEYWORD_OUT = (np.maximum, np.minimum)  # NumPy deprecates their positional one
 
 
 def host_function(results: Sequence[Node], operand_count: int) -> Step:
@@ -28,12 +31,10 @@ def host_function(results: Sequence[Node], operand_count: int) -> Step:
 
 
 def _step(node: Node) -> Step:
-    if isinstance(node, Apply):
-        return _apply_step(node)
     if isinstance(node, Reduce):
         return _reduce_step(node)
-    assert isinstance(node, Position)
-    return lambda out: np.copyto(out, np.arange(out.size).reshape(out.shape))
+    assert isinstance(node, Apply)
+    return _apply_step(node)
 
 
 def _apply_step(node: Apply) -> Step:
@@ -58,13 +59,12 @@ def _apply_step(node: Apply) -> Step:
 
 
 def _ufunc_step(ufunc: Step, **options: Any) -> Step:
-    """Some ufuncs warn about a positional `out`."""
     return lambda *arguments: ufunc(*arguments[:-1], out=arguments[-1], **options)
 
 
 def _reduce_step(node: Reduce) -> Step:
     accumulator = node.loop
-    if _serial_length(node) > _LONGEST_SERIAL_SUM and node.reducer.cuda in ("Sum", "Mean"):
+    if node.reducer.adds and _serial_length(node) > _LONGEST_SERIAL_SUM:
         accumulator = _DOUBLED.get(accumulator, accumulator)
     function, dtype = node.reducer.numpy, accumulator.numpy
 
@@ -88,8 +88,10 @@ def _serial_length(node: Reduce) -> int:
 
 
 def _allocator(node: Node) -> Callable[[], NDArray[Any]]:
-    strides = None if 0 in node.shape else [stride * node.dtype.itemsize for stride in node.strides]
-    return functools.partial(np.ndarray, node.shape, node.dtype.numpy, strides=strides)
+    if 0 in node.shape or node.strides == dense_strides(node.shape):
+        return functools.partial(np.empty, node.shape, node.dtype.numpy)
+    strides = [stride * node.dtype.itemsize for stride in node.strides]
+    return lambda: np.ndarray(node.shape, node.dtype.numpy, strides=strides)
 
 
 def _interpreter(results: Sequence[Node], operand_count: int) -> Step:
@@ -100,7 +102,7 @@ def _interpreter(results: Sequence[Node], operand_count: int) -> Step:
     makers: list[Callable[[], NDArray[Any]]] = []
     first_made = operand_count + len(results)
     spare: dict[object, list[int]] = {}
-    program: list[tuple[Step, list[int]]] = []
+    program: list[tuple[Step, Callable[[list[Any]], Any]]] = []
 
     def new_cell(maker: Callable[[], NDArray[Any]]) -> int:
         makers.append(maker)
@@ -114,9 +116,11 @@ def _interpreter(results: Sequence[Node], operand_count: int) -> Step:
             cell_of[node] = node.slot
         elif isinstance(node, Constant):
             cell_of[node] = new_cell(node.value.view)
+        elif isinstance(node, Position):
+            cell_of[node] = new_cell(np.arange(math.prod(node.shape)).reshape(node.shape).view)
         elif isinstance(node, Scalar):
             cell_of[node] = new_cell(_allocator(node))
-            program.append((_store_scalar, [node.slot, cell_of[node]]))
+            program.append((_store_scalar, itemgetter(node.slot, cell_of[node])))
         else:
             for argument in dict.fromkeys(node.arguments):
                 if isinstance(argument, Apply) and last_user[argument] is node and argument not in results:
@@ -124,13 +128,13 @@ def _interpreter(results: Sequence[Node], operand_count: int) -> Step:
             if node not in cell_of:
                 cell_of[node] = spare_like(node).pop() if spare_like(node) else new_cell(_allocator(node))
             step = _step(node)
-            step = _ufunc_step(step) if isinstance(step, np.ufunc) else step
-            program.append((step, [cell_of[each] for each in (*node.arguments, node)]))
+            step = _ufunc_step(step) if step in _WANT_KEYWORD_OUT else step
+            program.append((step, itemgetter(*(cell_of[each] for each in (*node.arguments, node)))))
 
     def run(*values: Any) -> None:
         cells = [*values, *[make() for make in makers]]
-        for step, positions in program:
-            step(*[cells[position] for position in positions])
+        for step, arguments_in in program:
+            step(*arguments_in(cells))
 
     return run
 

@@ -4,6 +4,7 @@ where `out` may be one of the operands.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 Values = NDArray[Any]
 
 _LARGEST_ERFC_ARGUMENT = 26.0  # erfc is about to underflow
+_BLOCK = 1 << 14
 
 
 def where(condition: Values, a: Values, b: Values, out: Values) -> None:
@@ -68,7 +70,7 @@ def _erfc_polynomial(degree: int) -> list[float]:
     return [float(coefficient) for coefficient in series.convert(kind=np.polynomial.Polynomial).coef[::-1]]
 
 
-def normal_cdf(x: Values, out: Values) -> None:
+def _normal_cdf(x: Values) -> Any:
     z = np.abs(x) * math.sqrt(0.5)
     t = 2 / (2 + np.minimum(z, _LARGEST_ERFC_ARGUMENT))
     u = 2 * t - 1
@@ -77,10 +79,24 @@ def normal_cdf(x: Values, out: Values) -> None:
         exponent *= u
         exponent += coefficient
     tail = t * np.exp(exponent - z * z) / 2
-    np.copyto(out, np.where(x < 0, tail, 1 - tail))
+    return np.abs((x >= 0) - tail)
+
+
+def _in_blocks(function: Callable[[Values], Any], x: Values, out: Values) -> None:
+    """Keeps a long formula's temporaries in the cache."""
+    with np.nditer(
+        [x, out],
+        ["external_loop", "buffered", "zerosize_ok"],
+        [["readonly"], ["writeonly"]],
+        buffersize=_BLOCK,
+    ) as blocks:
+        for source, target in blocks:
+            target[...] = function(source)
+
+
+def normal_cdf(x: Values, out: Values) -> None:
+    _in_blocks(_normal_cdf, x, out)
 
 
 def gelu(x: Values, out: Values) -> None:
-    cdf = np.empty_like(x)
-    normal_cdf(x, cdf)
-    np.multiply(x, cdf, out)
+    _in_blocks(lambda block: block * _normal_cdf(block), x, out)

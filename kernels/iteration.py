@@ -68,11 +68,11 @@ class Space:
         """The axes in the memory order of array `lead`, innermost first, joined wherever all arrays allow."""
         separate = [
             Axis(self.shape[axis], tuple(buffer.strides[axis] for buffer in self.buffers))
-            for axis in axes
+            for axis in sorted(axes, reverse=True)
             if self.shape[axis] != 1
         ]
         merged: list[Axis] = []
-        for axis in sorted(separate[::-1], key=lambda axis: axis.closeness(lead)):
+        for axis in sorted(separate, key=lambda axis: axis.closeness(lead)):
             if merged and axis.strides == tuple(stride * merged[-1].extent for stride in merged[-1].strides):
                 merged[-1] = merged[-1]._replace(extent=merged[-1].extent * axis.extent)
             else:

@@ -13,13 +13,13 @@ from dlbridge.kernels.shapes import Shape
 MOST_REDUCTIONS = 8  # whose states fit in one block's shared memory
 
 _THREADS = 256
-_MIN_BLOCKS = 4
 _STATE_BYTES = 24  # of the largest State in reducers.cuh
 _NULL = bytes(8)
 _VECTOR_LOADS, _SCALAR_LOADS = 4, 8  # in flight per thread
 _MERGE_LOADS = 4
-_BLOCKS_PER_MULTIPROCESSOR = 16  # enough that the last to finish is a small share
-_FEWEST_PARTS = 8  # that pay for a second launch
+_VECTOR_BLOCKS, _SCALAR_BLOCKS = 6, 16  # per multiprocessor, when a reduction is split
+_FEWEST_ROUNDS = 8  # of loads per thread, to pay for a second launch
+_FILLING_THREADS = 8192  # per multiprocessor: a few waves
 _MOST_PARTS = 65535  # CUDA's limit on gridDim.y
 _LONGEST_SERIAL_SUM = 4096  # terms that one thread adds up, which bounds the rounding error
 _WIDEST_OUTER_PACK = 8  # each lane has its own accumulator
@@ -51,7 +51,6 @@ def reduce_launches(program: Program, axes: Shape, workspace: Slot) -> tuple[lis
     unroll = _SCALAR_LOADS if width == 1 else _VECTOR_LOADS
     constants = {
         "kThreads": _THREADS,
-        "kMinBlocks": _MIN_BLOCKS,
         "kInner": inner,
         "kKeptRank": len(kept),
         "kReducedRank": len(reduced),
@@ -68,23 +67,29 @@ def reduce_launches(program: Program, axes: Shape, workspace: Slot) -> tuple[lis
         return Launch(program.name, function, (work.blocks, parts, 1), work.block, arguments)
 
     results = size(kept)
-    blocks_wanted = driver.properties(program.device_id).multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
+    multiprocessors = driver.properties(program.device_id).multiprocessors
     if inner:
         work = _inner_work(results, ceil_div(size(reduced), width), unroll)
     else:
         packs, terms = results // width, size(reduced)
-        filling = 2 * blocks_wanted * _THREADS // packs
+        filling = multiprocessors * _FILLING_THREADS // packs
         rows = min(_THREADS // min(packs, _OUTER_COLUMNS), terms // unroll, filling)
         work = _outer_work(packs, terms, max(rows, 1))
-    parts = min(blocks_wanted // work.blocks, work.terms_per_thread // unroll)
-    parts = max(parts if parts >= _FEWEST_PARTS else 1, ceil_div(work.terms_per_thread, _LONGEST_SERIAL_SUM))
-    parts = min(parts, _MOST_PARTS)
+    parts = _parts(work, unroll, multiprocessors * (_SCALAR_BLOCKS if width == 1 else _VECTOR_BLOCKS))
     if parts == 1:
         return [launch(work, 1, _NULL, 0)], 0
     merge = _outer_work(results, parts, min(ceil_div(parts, _MERGE_LOADS), _THREADS))
     reductions = len(program.targets) - len(program.outputs)
     launches = [launch(work, parts, workspace, 0), launch(merge, 1, workspace, parts)]
     return launches, parts * results * reductions * _STATE_BYTES
+
+
+def _parts(work: _Work, unroll: int, blocks_wanted: int) -> int:
+    """How many blocks share each result."""
+    rounds = work.terms_per_thread // unroll
+    for_speed = min(blocks_wanted // work.blocks, rounds) if rounds >= _FEWEST_ROUNDS else 1
+    for_accuracy = ceil_div(work.terms_per_thread, _LONGEST_SERIAL_SUM)
+    return min(max(for_speed, for_accuracy, 1), _MOST_PARTS)
 
 
 def _inner_packing(

@@ -25,6 +25,7 @@ from dlbridge.kernels.shapes import (
     without_axes,
 )
 from dlbridge.layouts import dense_strides
+from dlbridge.views import broadcast_to
 
 _ANY = Rule(("bool", *NUMBERS))
 _ORDERED = Rule(("bool", *REALS))
@@ -133,8 +134,6 @@ def _host_mean(x: NDArray[Any], axes: Shape, dtype: np.dtype[Any]) -> NDArray[An
 
 
 def _sum_derivative(g: Any, y: Any, x: Any, axes: Shape) -> Any:
-    from dlbridge.views import broadcast_to
-
     return broadcast_to(g, x.shape)
 
 
@@ -159,10 +158,10 @@ def _extreme_derivative(g: Any, y: Any, x: Any, axes: Shape) -> Any:
 
 # fmt: off
 REDUCTIONS = (
-    _accumulating("sum", "Sum.", Reducer("Sum", np.add.reduce), _sum_derivative),
+    _accumulating("sum", "Sum.", Reducer("Sum", np.add.reduce, adds=True), _sum_derivative),
     _accumulating("prod", "Product.", Reducer("Product", np.multiply.reduce), _prod_derivative),
     _folding("mean", "Arithmetic mean; NaN of no elements.", _ANY._replace(computes="floating"),
-             Reducer("Mean", _host_mean), _mean_derivative),
+             Reducer("Mean", _host_mean, adds=True), _mean_derivative),
     _folding("max", "The largest element, or NaN.", _ORDERED,
              Reducer("Max", np.maximum.reduce), _extreme_derivative, needs_elements=True),
     _folding("min", "The smallest element, or NaN.", _ORDERED,

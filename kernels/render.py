@@ -87,10 +87,13 @@ def load_program(
             ("REDUCTIONS", _reducer(node)) if isinstance(node, Reduce) else ("OUTPUTS", accesses[array])
         )
         lists[name].append((f"{array}, {node.dtype}, {how}", Slot(slot)))
-    for number, scalar in enumerate(node for node in program.nodes if isinstance(node, Scalar | Constant)):
-        argument = Slot(scalar.slot) if isinstance(scalar, Scalar) else scalar.value.tobytes()
-        lists["SCALARS"].append((f"{number}, {scalar.dtype}", argument))
-        leaves[scalar] = f"operands.scalar{number}"
+    # Equal constants share a parameter, or a loop in a fused function would soon run out of them.
+    numbers: dict[tuple[DType, Slot | bytes], int] = {}
+    for node in program.nodes:
+        if isinstance(node, Scalar | Constant):
+            argument = Slot(node.slot) if isinstance(node, Scalar) else node.value.tobytes()
+            leaves[node] = f"operands.scalar{numbers.setdefault((node.dtype, argument), len(numbers))}"
+    lists["SCALARS"] = [(f"{number}, {dtype}", argument) for (dtype, argument), number in numbers.items()]
 
     lines = [_macro(name, (entry for entry, _ in entries)) for name, entries in lists.items()]
     lines += [_macro("POSITIONS", program.positions), _COMPUTE, *_statements(program, leaves), "}"]

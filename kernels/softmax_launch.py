@@ -8,11 +8,12 @@ from dlbridge.kernels.plan import Launch, Slot
 _SOURCE, _RESULT = 0, 1
 _WARP = 32
 _MOST_THREADS = 1024
-_THREADS = 128  # of a block whose rows need fewer
+_THREADS = 256  # of a block whose rows need fewer
 _HELD_BYTES = 128  # of registers per thread: half of what a block of _MOST_THREADS may use
 _MOST_HELD_PACKS = 8
 _REST_VECTOR_LOADS, _REST_SCALAR_LOADS = 2, 8  # in flight per thread, past the packs that are held
 _SHORTEST_RAGGED_ROW = 32  # in packs; a shorter row that is not whole aligned packs is read by elements
+_PACKS_PER_LINE = 8  # threads that together access one 128-byte cache line
 _FEWEST_COLUMNS = 8  # one memory sector of float32
 
 
@@ -37,8 +38,12 @@ def softmax_launch(name: str, space: Space, axis: int, logarithm: bool, device_i
         width, ragged = 1, False
     held = min(_HELD_BYTES // (real.itemsize * width), _MOST_HELD_PACKS)
 
-    # Up to two packs' worth of a ragged row is left over, and each such element needs a thread.
-    rows, wanted = size(kept), max(ceil_div(row.extent // width, held), 2 * width if ragged else 1)
+    rows, packs = size(kept), row.extent // width
+    wanted = ceil_div(packs, held)
+    if ragged:
+        wanted = max(wanted, 2 * width)  # the most loose elements, each of which needs a thread
+    if width > 1:
+        wanted = max(wanted, min(packs, _PACKS_PER_LINE))
     if inner:
         members = min(ceil_power_of_two(wanted), ceil_div(wanted, _WARP) * _WARP, _MOST_THREADS)
         rows_per_block = max(_THREADS // members, 1)

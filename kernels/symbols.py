@@ -11,14 +11,15 @@ from dlbridge._dtype import DType
 from dlbridge.kernels import graph, promotion
 from dlbridge.kernels._dispatch import Op, Symbol
 from dlbridge.kernels.definition import Definition
-from dlbridge.kernels.graph import Node, Number, Reduce, Value
+from dlbridge.kernels.graph import Load, Node, Number, Reduce, Value
 from dlbridge.kernels.namespace import xp
+from dlbridge.kernels.plan import Array, result_layout
 from dlbridge.kernels.shapes import Shape
 
 # Computes a scalar from a call's operands.
 Formula = Callable[[Sequence[Any]], Any]
 
-_SCALAR_TYPES = (bool, int, float, complex)
+_SCALAR_TYPES: tuple[type[Any], ...] = (bool, int, float, complex)
 # Python's operators, by the name of their special method, and the ops that they stand for.
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "abs", "invert": "bitwise_invert"}
 _COMPARISONS = {
@@ -46,7 +47,7 @@ _BINARY = {
 
 
 class Traced(Symbol):
-    """What array and scalar stand-ins share: ops and operators record a node, and there is no value to read."""
+    """What all stand-ins share: ops and operators record a node, and there is no value to read."""
 
     __array_ufunc__ = None  # makes NumPy's scalars defer to the reflected operators
     __hash__ = None  # type: ignore[assignment]
@@ -123,6 +124,11 @@ class ScalarSymbol(Traced):
     def __init__(self, scalar_type: type, formula: Formula, store: Callable[[Formula, DType], Node]) -> None:
         self.type, self.formula, self.store = scalar_type, formula, store
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """Makes isinstance(argument, float) answer as it would outside a trace."""
+        return self.type
+
 
 def _value(operand: object) -> Value:
     if isinstance(operand, ArraySymbol):
@@ -149,7 +155,7 @@ def _scalar_operation(method: str, operands: Sequence[Any]) -> ScalarSymbol:
     store = next(each.store for each in operands if isinstance(each, ScalarSymbol))
     # The result's type follows from a trial on ones, except for a few powers; fusion.py checks for those.
     result_type = type(function(*(kind(1) for kind in types)))
-    if method == "pow" and types[1] is int and isinstance(operands[1], int) and operands[1] < 0:
+    if method == "pow" and types[1] is int and not isinstance(operands[1], ScalarSymbol) and operands[1] < 0:
         result_type = float if promotion.holds(promotion.FLOAT64, result_type) else result_type
     if len(formulas) == 1:
         return ScalarSymbol(result_type, lambda values: function(formulas[0](values)), store)
@@ -172,7 +178,22 @@ def _operator(method: str, op_name: str, reflected: bool) -> Callable[..., Any]:
     return special_method
 
 
+def _in_place_operator(op_name: str) -> Callable[..., Any]:
+    def special_method(target: ArraySymbol, other: object) -> ArraySymbol:
+        if isinstance(target.node, Load):
+            raise TypeError(
+                "a fused function cannot change its argument in place; write x = x + y, not x += y"
+            )
+        old, new = target.node, getattr(xp, op_name)(target, other).node
+        result_layout(Array(old.shape, old.strides, old.dtype, 0), new.shape, new.strides, new.dtype)
+        target.node = new
+        return target
+
+    return special_method
+
+
 for _method, _op_name in (_UNARY | _COMPARISONS | _BINARY).items():
     setattr(Traced, f"__{_method}__", _operator(_method, _op_name, reflected=False))
     if _method in _BINARY:
         setattr(Traced, f"__r{_method}__", _operator(_method, _op_name, reflected=True))
+        setattr(ArraySymbol, f"__i{_method}__", _in_place_operator(_op_name))

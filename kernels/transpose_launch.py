@@ -8,9 +8,8 @@ from dlbridge.kernels.plan import Launch
 from dlbridge.kernels.program import Program
 
 _THREADS = 256
-_MIN_BLOCKS = 4
 _TILE_BYTES = 16384
-_MOST_TILE_ELEMENTS = 4096
+_MOST_TILE_ELEMENTS = 8192
 _FEWEST_TILE_ELEMENTS = 256  # a smaller matrix is gathered through the cache instead
 _MOST_CHANNELS = 4  # a tile spans an axis this short exactly
 
@@ -49,7 +48,6 @@ def transpose_launch(program: Program, axes: Sequence[Axis]) -> Launch | None:
 
     constants = {
         "kThreads": threads,
-        "kMinBlocks": _MIN_BLOCKS,
         "kRank": len(batch),
         "kWidth": width,
         "kStagedWidth": staged_width,
@@ -81,7 +79,7 @@ def _tile_sides(shorter: int, longer: int, elements: int) -> tuple[int, int]:
 def _packing(
     space: Space, arrays: Sequence[int], width: int, axes: Sequence[Axis], tile_side: int
 ) -> tuple[int, list[Access]]:
-    """For walking a tile along the first of `axes`: `width` if `arrays` allow it, else 1, and all accesses."""
+    """For a walk along the first of `axes`: `width` if `arrays` allow it, else 1, and all accesses."""
     fast, slow, *batch = axes
     if fast.extent % width == 0 and tile_side % width == 0:
         along, others = [fast], [slow, *batch]

@@ -12,7 +12,8 @@ template <class State> INLINE State shuffle_xor(const State& state, int mask) {
 }
 
 // Over each group of `lanes` threads in a warp, a power of two or at least 32.
-template <class State, class Combine> INLINE State combine_in_warp(State state, uint32 lanes, Combine combine) {
+template <class State, class Combine>
+INLINE State combine_in_warp(State state, uint32 lanes, Combine combine) {
 #pragma unroll
     for (int mask = 16; mask; mask /= 2) {
         if (mask < lanes) state = combine(state, shuffle_xor(state, mask));
@@ -22,7 +23,8 @@ template <class State, class Combine> INLINE State combine_in_warp(State state, 
 
 // Over threadIdx.x. blockDim.x is a power of two or a multiple of 32, and the block is whole warps.
 // Call it once per kernel for each Combine: nothing guards its shared memory against a second use.
-template <class State, class Combine> INLINE State combine_over_x(State state, State identity, Combine combine) {
+template <class State, class Combine>
+INLINE State combine_over_x(State state, State identity, Combine combine) {
     state = combine_in_warp(state, blockDim.x, combine);
     if (blockDim.x <= 32) return state;
     __shared__ State of_warp[kThreads / 32];

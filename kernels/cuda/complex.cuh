@@ -15,8 +15,12 @@ using complex128 = Complex<float64>;
 template <class T> INLINE bool operator==(Complex<T> a, Complex<T> b) { return a.re == b.re && a.im == b.im; }
 template <class T> INLINE bool operator!=(Complex<T> a, Complex<T> b) { return !(a == b); }
 template <class T> INLINE Complex<T> operator-(Complex<T> z) { return {-z.re, -z.im}; }
-template <class T> INLINE Complex<T> operator+(Complex<T> a, Complex<T> b) { return {a.re + b.re, a.im + b.im}; }
-template <class T> INLINE Complex<T> operator-(Complex<T> a, Complex<T> b) { return {a.re - b.re, a.im - b.im}; }
+template <class T> INLINE Complex<T> operator+(Complex<T> a, Complex<T> b) {
+    return {a.re + b.re, a.im + b.im};
+}
+template <class T> INLINE Complex<T> operator-(Complex<T> a, Complex<T> b) {
+    return {a.re - b.re, a.im - b.im};
+}
 
 template <class T> INLINE Complex<T> operator*(Complex<T> a, Complex<T> b) {
     return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
@@ -109,7 +113,8 @@ __device__ inline complex128 tanh(complex128 z) {
     if (z.re == 0) return {z.re, tan(z.im)};
     if (isinf(z.re)) return {sign(z.re), copysign(0.0, z.im)};
     const float64 tangent = tan(z.im), secant_squared = 1 + tangent * tangent;
-    if (fabs(z.re) > 22 && isfinite(z.im)) return {sign(z.re), 4 * tangent / secant_squared * exp(-2 * fabs(z.re))};
+    if (fabs(z.re) > 22 && isfinite(z.im))
+        return {sign(z.re), 4 * tangent / secant_squared * exp(-2 * fabs(z.re))};
     const float64 sine = sinh(z.re);
     return divided({secant_squared * cosh(z.re) * sine, tangent}, 1 + secant_squared * sine * sine);
 }
@@ -153,7 +158,9 @@ INLINE complex128 acos(complex128 z) {
 
 __device__ inline complex128 power(complex128 base, complex128 exponent) {
     if (!exponent) return complex128(1);
-    if (!base) return exponent.re > 0 ? complex128(0) : complex128(not_a_number<float64>(), not_a_number<float64>());
+    if (!base) {
+        return exponent.re > 0 ? complex128(0) : complex128(not_a_number<float64>(), not_a_number<float64>());
+    }
     if (exponent.im != 0 || exponent.re != rint(exponent.re) || fabs(exponent.re) >= 100) {
         return exp(exponent * log(base));
     }
@@ -167,7 +174,8 @@ __device__ inline complex128 power(complex128 base, complex128 exponent) {
 
 INLINE complex64 power(complex64 a, complex64 b) { return complex64(power(complex128(a), complex128(b))); }
 
-#define THROUGH_DOUBLE(name) INLINE complex64 name(complex64 z) { return complex64(name(complex128(z))); }
+#define THROUGH_DOUBLE(name) \
+    INLINE complex64 name(complex64 z) { return complex64(name(complex128(z))); }
 THROUGH_DOUBLE(sqrt) THROUGH_DOUBLE(exp) THROUGH_DOUBLE(expm1)
 THROUGH_DOUBLE(log) THROUGH_DOUBLE(log1p) THROUGH_DOUBLE(log2) THROUGH_DOUBLE(log10)
 THROUGH_DOUBLE(sin) THROUGH_DOUBLE(cos) THROUGH_DOUBLE(tan)

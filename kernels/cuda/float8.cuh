@@ -2,7 +2,9 @@
 
 enum Float8Specials { kInfinityAndNan, kNanIsAllOnes, kNanIsNegativeZero };
 
-template <int MantissaBits, int Bias, Float8Specials Specials> struct Float8 { uint8 bits; };
+template <int MantissaBits, int Bias, Float8Specials Specials> struct Float8 {
+    uint8 bits;
+};
 
 using float8_e3m4 = Float8<4, 3, kInfinityAndNan>;
 using float8_e4m3 = Float8<3, 7, kInfinityAndNan>;
@@ -17,10 +19,13 @@ struct Format<Float8<MantissaBits, Bias, Specials>> {
     using Stored = Float8<MantissaBits, Bias, Specials>;
     static constexpr int kDroppedBits = 23 - MantissaBits;
     // The first magnitude that is not a finite number.
-    static constexpr uint32 kOverflow =
-        Specials == kInfinityAndNan ? 0x80 - (1 << MantissaBits) : Specials == kNanIsAllOnes ? 0x7f : 0x80;
+    static constexpr uint32 kOverflow = Specials == kInfinityAndNan ? 0x80 - (1 << MantissaBits)
+                                        : Specials == kNanIsAllOnes ? 0x7f
+                                                                    : 0x80;
 
-    static INLINE float32 power_of_two(int exponent) { return reinterpret_bits<float32>((127 + exponent) << 23); }
+    static INLINE float32 power_of_two(int exponent) {
+        return reinterpret_bits<float32>((127 + exponent) << 23);
+    }
 
     static INLINE float32 decode(Stored x) {
         const uint32 magnitude = x.bits & 0x7f;

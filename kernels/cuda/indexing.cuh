@@ -21,7 +21,9 @@ struct Offsets {
     INLINE Offsets moved(const Offsets& strides, Count steps) const {
         Offsets result;
 #pragma unroll
-        for (int array = 0; array < kArrays; ++array) result.of[array] = of[array] + steps * strides.of[array];
+        for (int array = 0; array < kArrays; ++array) {
+            result.of[array] = of[array] + steps * strides.of[array];
+        }
         return result;
     }
 };
@@ -34,16 +36,22 @@ template <int Rank> struct Axes {
 
     INLINE Offsets locate(Count index, Offsets origin = {}) const {
 #pragma unroll
-        for (int axis = 0; axis < Rank - 1; ++axis) origin = origin.moved(strides[axis], extents[axis].split(index));
+        for (int axis = 0; axis < Rank - 1; ++axis) {
+            origin = origin.moved(strides[axis], extents[axis].split(index));
+        }
         return origin.moved(strides[Rank - 1], index);
     }
 };
 
 // The elements that a thread handles at once.
-template <class T, int Width> struct alignas(sizeof(T) * Width) Pack { T lanes[Width]; };
+template <class T, int Width> struct alignas(sizeof(T) * Width) Pack {
+    T lanes[Width];
+};
 
 // Where a pack lies in each array. The compiler drops the offsets that no access uses.
-template <int Width> struct Place { Offsets lanes[Width]; };
+template <int Width> struct Place {
+    Offsets lanes[Width];
+};
 
 template <int Width> INLINE Place<Width> place_along(const Offsets& first, const Offsets& strides) {
     Place<Width> place;
@@ -93,7 +101,8 @@ template <int Width> struct Cut {
 };
 
 // Loads and uses packs first, first + spacing, ... in rounds of Unroll, which start `round` apart.
-// A round's loads all come first: a result may be an input too, so the compiler cannot move them up by itself.
+// A round's loads all come first: a result may be an input too, so the compiler cannot move them up by
+// itself.
 template <int Unroll, class Load, class Use>
 INLINE void for_each_pack(Count first, Count spacing, Count round, Count count, Load load, Use use) {
 #pragma unroll 1

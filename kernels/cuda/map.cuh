@@ -17,7 +17,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) dlbridge_map(PARAMETERS A
 
     // The grid covers all packs, so there is only one round.
     for_each_pack<kUnroll>(
-        first, kThreads, packs, packs, [&](Count pack) { return load_inputs(operands, place_of(axes, pack)); },
+        first, kThreads, packs, packs,
+        [&](Count pack) { return load_inputs(operands, place_of(axes, pack)); },
         [&](Count pack, const Inputs<kWidth>& inputs) { evaluate(operands, inputs, place_of(axes, pack)); });
 
     if (kWidth > 1 && first < axes.size % kWidth) {

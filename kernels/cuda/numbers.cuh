@@ -16,10 +16,10 @@ using float64 = double;
 template <class A, class B> constexpr bool kSame = false;
 template <class A> constexpr bool kSame<A, A> = true;
 template <class T> constexpr bool kFloat = kSame<T, float32> || kSame<T, float64>;
-template <class T>
-constexpr bool kSigned = kSame<T, int8> || kSame<T, int16> || kSame<T, int32> || kSame<T, int64>;
-template <class T>
-constexpr bool kUnsigned = kSame<T, uint8> || kSame<T, uint16> || kSame<T, uint32> || kSame<T, uint64>;
+template <class T> constexpr bool kSigned =
+    kSame<T, int8> || kSame<T, int16> || kSame<T, int32> || kSame<T, int64>;
+template <class T> constexpr bool kUnsigned =
+    kSame<T, uint8> || kSame<T, uint16> || kSame<T, uint32> || kSame<T, uint64>;
 template <class T> constexpr bool kInteger = kSigned<T> || kUnsigned<T>;
 
 template <class To, class From> INLINE To reinterpret_bits(const From& from) {

@@ -5,6 +5,9 @@
 //   POSITIONS                 X(n), an array whose values are its own offsets
 //   SCALARS                   X(n, dtype)
 
+// Asking for few lets the compiler spend registers on keeping loads in flight.
+[[maybe_unused]] constexpr int kFewestResidentBlocks = 4;
+
 #define READ_PARAMETER(n, T, ...) const T* array##n,
 #define WRITTEN_PARAMETER(n, T, ...) T* array##n,
 #define SCALAR_PARAMETER(n, T) T scalar##n,
@@ -21,19 +24,29 @@
 #define WRITTEN_FIELD(n, T, ...) T* array##n;
 #define SCALAR_FIELD(n, T) T scalar##n;
 struct Operands {
-    INPUTS(READ_FIELD) STAGED(READ_FIELD) OUTPUTS(WRITTEN_FIELD) REDUCTIONS(WRITTEN_FIELD) SCALARS(SCALAR_FIELD)
+    INPUTS(READ_FIELD) STAGED(READ_FIELD)
+    OUTPUTS(WRITTEN_FIELD) REDUCTIONS(WRITTEN_FIELD)
+    SCALARS(SCALAR_FIELD)
 };
 
 #define PACK_FIELD(n, T, access) Pack<T, Width> array##n;
 #define POSITION_FIELD(n) Pack<Index, Width> array##n;
 #define STATE_FIELD(n, T, Reducer) Reducer::State array##n;
-template <int Width> struct Inputs { INPUTS(PACK_FIELD) STAGED(PACK_FIELD) POSITIONS(POSITION_FIELD) };
-struct Totals { REDUCTIONS(STATE_FIELD) };
-template <int Width> struct Results { OUTPUTS(PACK_FIELD) Totals terms[Width]; };
+template <int Width> struct Inputs {
+    INPUTS(PACK_FIELD) STAGED(PACK_FIELD) POSITIONS(POSITION_FIELD)
+};
+struct Totals {
+    REDUCTIONS(STATE_FIELD)
+};
+template <int Width> struct Results {
+    OUTPUTS(PACK_FIELD)
+    Totals terms[Width];
+};
 
 #define LOAD(n, T, access) inputs.array##n = load_pack<n, access>(operands.array##n, place);
 #define LOAD_POSITION(n) \
-    _Pragma("unroll") for (int lane = 0; lane < Width; ++lane) inputs.array##n.lanes[lane] = place.lanes[lane].of[n];
+    _Pragma("unroll") for (int lane = 0; lane < Width; ++lane) \
+        inputs.array##n.lanes[lane] = place.lanes[lane].of[n];
 template <int Width> INLINE Inputs<Width> load_inputs(const Operands& operands, const Place<Width>& place) {
     Inputs<Width> inputs{};
     INPUTS(LOAD) POSITIONS(LOAD_POSITION)
@@ -42,8 +55,8 @@ template <int Width> INLINE Inputs<Width> load_inputs(const Operands& operands, 
 
 // Stores the elementwise results. Each lane's terms of the reductions are left to the caller.
 #define STORE(n, T, access) store_pack<n, access>(operands.array##n, place, results.array##n);
-template <int Width>
-INLINE Results<Width> evaluate(const Operands& operands, const Inputs<Width>& inputs, const Place<Width>& place) {
+template <int Width> INLINE Results<Width> evaluate(const Operands& operands, const Inputs<Width>& inputs,
+                                                    const Place<Width>& place) {
     Results<Width> results;
 #pragma unroll
     for (int lane = 0; lane < Width; ++lane) compute(operands, inputs, results, lane);

@@ -81,7 +81,9 @@ template <class T> INLINE T next_after(T from, T toward) {
         if (a != a || b != b) return convert<T>(a + b);
         if (a == b) return toward;
         const uint16 bits = reinterpret_bits<uint16>(from);
-        return reinterpret_bits<T>(uint16(a == 0 ? (b < 0) << 15 | 1 : (a < b) == (a > 0) ? bits + 1 : bits - 1));
+        return reinterpret_bits<T>(uint16(a == 0               ? (b < 0) << 15 | 1
+                                          : (a < b) == (a > 0) ? bits + 1
+                                                               : bits - 1));
     }
 }
 

@@ -26,17 +26,20 @@ INLINE void deliver(const Operands& operands, const Reduction& reduction, Totals
     }
 }
 
-// Evaluates this thread's share of `count` packs. It is one of `members` in its block, and gridDim.y blocks take turns.
+// Evaluates this thread's share of `count` packs. It is one of `members` in its block, and gridDim.y blocks
+// take turns.
 template <class Locate, class Accumulate>
 INLINE void sweep(const Operands& operands, Count member, Count members, Count count, Locate locate,
                   Accumulate accumulate) {
     for_each_pack<kUnroll>(
         member + blockIdx.y * members * kUnroll, members, gridDim.y * members * kUnroll, count,
         [&](Count pack) { return load_inputs(operands, locate(pack)); },
-        [&](Count pack, const Inputs<kWidth>& inputs) { accumulate(evaluate(operands, inputs, locate(pack))); });
+        [&](Count pack, const Inputs<kWidth>& inputs) {
+            accumulate(evaluate(operands, inputs, locate(pack)));
+        });
 }
 
-// The reduced axes are innermost in memory: threadIdx.y picks a result and threadIdx.x runs along its elements.
+// The reduced axes are innermost in memory: threadIdx.y picks a result and threadIdx.x runs along it.
 INLINE void reduce_inner(const Operands& operands, const Reduction& reduction, Totals* partials) {
     const CombineTotals combine;
     const auto& reduced = reduction.reduced;
@@ -63,10 +66,12 @@ INLINE void reduce_inner(const Operands& operands, const Reduction& reduction, T
         }
     }
     totals = combine_over_x(totals, empty_totals(), combine);
-    if (result < reduction.kept.size && threadIdx.x == 0) deliver(operands, reduction, partials, result, totals);
+    if (result < reduction.kept.size && threadIdx.x == 0) {
+        deliver(operands, reduction, partials, result, totals);
+    }
 }
 
-// A kept axis is innermost in memory: threadIdx.x picks kWidth results and threadIdx.y runs along their elements.
+// A kept axis is innermost in memory: threadIdx.x picks kWidth results and threadIdx.y runs along them.
 INLINE void reduce_outer(const Operands& operands, const Reduction& reduction, Totals* partials) {
     const CombineTotals combine;
     const Count result = (Count(blockIdx.x) * blockDim.x + threadIdx.x) * kWidth;
@@ -78,21 +83,27 @@ INLINE void reduce_outer(const Operands& operands, const Reduction& reduction, T
         sweep(
             operands, threadIdx.y, blockDim.y, reduction.reduced.size,
             [&](Count index) {
-                return place_along<kWidth>(reduction.reduced.locate(index, origin), reduction.kept.strides[0]);
+                return place_along<kWidth>(reduction.reduced.locate(index, origin),
+                                           reduction.kept.strides[0]);
             },
             [&](const Results<kWidth>& results) {
 #pragma unroll
-                for (int lane = 0; lane < kWidth; ++lane) totals[lane] = combine(totals[lane], results.terms[lane]);
+                for (int lane = 0; lane < kWidth; ++lane) {
+                    totals[lane] = combine(totals[lane], results.terms[lane]);
+                }
             });
     }
 #pragma unroll
     for (int lane = 0; lane < kWidth; ++lane) {
         const Totals total = combine_over_y(totals[lane], combine);
-        if (result < reduction.kept.size && threadIdx.y == 0) deliver(operands, reduction, partials, result + lane, total);
+        if (result < reduction.kept.size && threadIdx.y == 0) {
+            deliver(operands, reduction, partials, result + lane, total);
+        }
     }
 }
 
-INLINE void merge_partials(const Operands& operands, const Reduction& reduction, Totals* partials, Count parts) {
+INLINE void merge_partials(const Operands& operands, const Reduction& reduction, Totals* partials,
+                           Count parts) {
     const CombineTotals combine;
     const Count result = Count(blockIdx.x) * blockDim.x + threadIdx.x, results = reduction.kept.size;
     Totals totals = empty_totals();
@@ -107,8 +118,8 @@ INLINE void merge_partials(const Operands& operands, const Reduction& reduction,
 }
 
 // Both passes are one function so that they cost one compile. `parts_to_merge` is 0 in the first.
-extern "C" __global__ void __launch_bounds__(kThreads, kMinBlocks)
-dlbridge_reduce(PARAMETERS Totals* partials, Reduction reduction, Count parts_to_merge) {
+extern "C" __global__ void __launch_bounds__(kThreads, kFewestResidentBlocks)
+    dlbridge_reduce(PARAMETERS Totals* partials, Reduction reduction, Count parts_to_merge) {
     const Operands operands{ARGUMENTS};
     if (parts_to_merge) merge_partials(operands, reduction, partials, parts_to_merge);
     else if constexpr (kInner) reduce_inner(operands, reduction, partials);

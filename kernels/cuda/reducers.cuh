@@ -33,12 +33,16 @@ template <class T> struct Min : OfOneValue<T> {
 
 // NaN beats every number, and the earlier position wins a tie.
 template <class T, bool Largest> struct ArgExtreme {
-    struct State { T value; Index position; };
+    struct State {
+        T value;
+        Index position;
+    };
     static INLINE State term(T x, int64 position) { return {x, Index(position)}; }
     static INLINE State identity() { return {Largest ? lowest<T>() : highest<T>(), highest<Index>()}; }
     static INLINE bool matches(T a, T b) { return (Largest ? a >= b : a <= b) | (a != a); }
     static INLINE State combine(State a, State b) {
-        const bool keep = matches(a.value, b.value) & (!matches(b.value, a.value) | (a.position < b.position));
+        const bool keep =
+            matches(a.value, b.value) & (!matches(b.value, a.value) | (a.position < b.position));
         return {keep ? a.value : b.value, keep ? a.position : b.position};
     }
     static INLINE int64 finish(State best, Count) { return best.position; }
@@ -50,7 +54,9 @@ template <class T> using ArgMin = ArgExtreme<T, false>;
 // log(sum(exp(logits))) minus the labelled logit, in one pass. The label is compared, never used as an index,
 // and one that matches no class leaves NaN.
 template <class T> struct CrossEntropy {
-    struct State { T peak, scaled_sum, labelled; };
+    struct State {
+        T peak, scaled_sum, labelled;
+    };
     static INLINE State term(T x, int64 label, int64 position) {
         // x - x turns an infinite or NaN logit into a NaN loss, as softmax does.
         const T scaled = x == lowest<T>() ? 0 : 1 + (x - x);
@@ -59,7 +65,8 @@ template <class T> struct CrossEntropy {
     static INLINE State identity() { return {lowest_finite<T>(), 0, not_a_number<T>()}; }
     static INLINE State combine(State a, State b) {
         const T scale = exp(-fabs(a.peak - b.peak));
-        const T sum = a.peak > b.peak ? a.scaled_sum + b.scaled_sum * scale : a.scaled_sum * scale + b.scaled_sum;
+        const T sum =
+            a.peak > b.peak ? a.scaled_sum + b.scaled_sum * scale : a.scaled_sum * scale + b.scaled_sum;
         return {fmax(a.peak, b.peak), sum, fmax(a.labelled, b.labelled)};
     }
     static INLINE T finish(State total, Count) { return total.peak - total.labelled + log(total.scaled_sum); }

@@ -32,7 +32,8 @@ template <int Width> struct Values {
         Pack<Result, Width> pack;
 #pragma unroll
         for (int lane = 0; lane < Width; ++lane) {
-            pack.lanes[lane] = convert<Result>(kLogarithm ? lanes[lane] - normalizer : lanes[lane] * normalizer);
+            pack.lanes[lane] =
+                convert<Result>(kLogarithm ? lanes[lane] - normalizer : lanes[lane] * normalizer);
         }
         return pack;
     }
@@ -78,16 +79,18 @@ struct Share {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-dlbridge_softmax(const Source* source, Result* result, Rows rows) {
+    dlbridge_softmax(const Source* source, Result* result, Rows rows) {
     const Count member = kInner ? threadIdx.x : threadIdx.y, members = kInner ? blockDim.x : blockDim.y;
-    const Count row = Count(blockIdx.x) * (kInner ? blockDim.y : blockDim.x) + (kInner ? threadIdx.y : threadIdx.x);
+    const Count row =
+        Count(blockIdx.x) * (kInner ? blockDim.y : blockDim.x) + (kInner ? threadIdx.y : threadIdx.x);
     const Offsets origin = rows.kept.locate(row);
     // Threads past the last row get an empty one, as they must still reach the barriers.
     const Cut<kWidth> cut(origin.of[0], row < rows.kept.size ? rows.length : 0);
     const Share share{origin, rows.strides, cut, member, members};
 
     Pack<Source, kWidth> loaded[kHeld];
-    share.for_the_held([&](int step, Count pack) { loaded[step] = load_pack<0, kVector>(source, share.place(pack)); });
+    share.for_the_held(
+        [&](int step, Count pack) { loaded[step] = load_pack<0, kVector>(source, share.place(pack)); });
     // The planner gives a row at least as many threads as it has loose elements.
     const Place<1> loose_place{{origin.moved(rows.strides, cut.loose_position(member))}};
     Values<1> loose{{lowest<Real>()}};

@@ -8,7 +8,7 @@ struct Tiling {
     Axes<kRank> batch;
 };
 
-// A walk over one tile in packs, with `Fast` elements to a line. A pack is wholly inside the array or outside.
+// A walk over one tile in packs, with `Fast` elements to a line. No pack straddles the array's edge.
 template <int Width, int Fast, int Slow> struct Walk {
     static constexpr int kSteps = (Fast * Slow / Width + kThreads - 1) / kThreads;
     Offsets origin, fast_strides, slow_strides;
@@ -21,13 +21,17 @@ template <int Width, int Fast, int Slow> struct Walk {
         return ((kStepsAreLines ? 0 : step * kThreads) + threadIdx.x) * Width + (kLanesInLine ? 0 : lane);
     }
 
-    static INLINE uint32 fast(int step, int lane) { return uneven(step, lane) % Fast + (kLanesInLine ? lane : 0); }
+    static INLINE uint32 fast(int step, int lane) {
+        return uneven(step, lane) % Fast + (kLanesInLine ? lane : 0);
+    }
 
     static INLINE uint32 slow(int step, int lane) {
         return uneven(step, lane) / Fast + (kStepsAreLines ? step * (kThreads * Width / Fast) : 0);
     }
 
-    static INLINE bool in_tile(int step) { return (step + 1) * kThreads * Width <= Fast * Slow || slow(step, 0) < Slow; }
+    static INLINE bool in_tile(int step) {
+        return (step + 1) * kThreads * Width <= Fast * Slow || slow(step, 0) < Slow;
+    }
 
     INLINE bool covers(int step) const {
         return in_tile(step) && fast(step, 0) < fast_left && slow(step, 0) < slow_left;
@@ -37,13 +41,16 @@ template <int Width, int Fast, int Slow> struct Walk {
         Place<Width> place;
 #pragma unroll
         for (int lane = 0; lane < Width; ++lane) {
-            place.lanes[lane] = origin.moved(fast_strides, fast(step, lane)).moved(slow_strides, slow(step, lane));
+            place.lanes[lane] =
+                origin.moved(fast_strides, fast(step, lane)).moved(slow_strides, slow(step, lane));
         }
         return place;
     }
 
-    // Outside the array the tile's first element is read instead. A branch would make each load wait for the last.
-    INLINE Place<Width> readable(int step) const { return covers(step) ? place(step) : place_along<Width>(origin, {}); }
+    // Outside the array the tile's first element is read instead. A branch would serialize the loads.
+    INLINE Place<Width> readable(int step) const {
+        return covers(step) ? place(step) : place_along<Width>(origin, {});
+    }
 };
 
 using ColumnWalk = Walk<kStagedWidth, kTileRows, kTileColumns>;
@@ -60,7 +67,9 @@ template <class T> struct alignas(16) Tile {
     template <int Array, Access How> INLINE void fill(const T* data, const ColumnWalk& walk) {
         Pack<T, kStagedWidth> packs[ColumnWalk::kSteps];
 #pragma unroll
-        for (int step = 0; step < ColumnWalk::kSteps; ++step) packs[step] = load_pack<Array, How>(data, walk.readable(step));
+        for (int step = 0; step < ColumnWalk::kSteps; ++step) {
+            packs[step] = load_pack<Array, How>(data, walk.readable(step));
+        }
 #pragma unroll
         for (int step = 0; step < ColumnWalk::kSteps; ++step) {
             if (!walk.in_tile(step)) continue;
@@ -68,7 +77,8 @@ template <class T> struct alignas(16) Tile {
             for (int lane = 0; lane < kStagedWidth; lane += kChunk) {
                 Pack<T, kChunk> chunk;
                 memcpy(&chunk, &packs[step].lanes[lane], sizeof(chunk));
-                *reinterpret_cast<Pack<T, kChunk>*>(&cells[walk.slow(step, lane) * kPitch + walk.fast(step, lane)]) = chunk;
+                *reinterpret_cast<Pack<T, kChunk>*>(
+                    &cells[walk.slow(step, lane) * kPitch + walk.fast(step, lane)]) = chunk;
             }
         }
     }
@@ -76,11 +86,12 @@ template <class T> struct alignas(16) Tile {
     INLINE Pack<T, kWidth> take(int step) const {
         Pack<T, kWidth> pack;
         if constexpr (kPitch == kTileRows && kTileColumns == kThreads * kWidth) {
-            // Each step is one channel of the same pixels, which are read as vectors and picked from registers.
+            // Each step is one channel of the same pixels, read as vectors and picked from registers.
             Pack<T, kWidth> pixels[kTileRows];
 #pragma unroll
             for (int part = 0; part < kTileRows; ++part) {
-                pixels[part] = reinterpret_cast<const Pack<T, kWidth>*>(cells)[threadIdx.x * kTileRows + part];
+                pixels[part] =
+                    reinterpret_cast<const Pack<T, kWidth>*>(cells)[threadIdx.x * kTileRows + part];
             }
 #pragma unroll
             for (int lane = 0, cell = step; lane < kWidth; ++lane, cell += kTileRows) {
@@ -101,12 +112,14 @@ template <class T> struct alignas(16) Tile {
     tile##n.fill<n, access>(array##n, down);
 #define TAKE_FROM_TILE(n, T, access) inputs[step].array##n = tile##n.take(step);
 
-extern "C" __global__ void __launch_bounds__(kThreads, kMinBlocks) dlbridge_transpose(PARAMETERS Tiling tiling) {
+extern "C" __global__ void __launch_bounds__(kThreads, kFewestResidentBlocks)
+    dlbridge_transpose(PARAMETERS Tiling tiling) {
     const Operands operands{ARGUMENTS};
     Count block = blockIdx.x;
     const Count column = tiling.tiles_across.split(block) * kTileColumns;
     const Count row = tiling.tiles_down.split(block) * kTileRows;
-    const Offsets origin = tiling.batch.locate(block).moved(tiling.column_strides, column).moved(tiling.row_strides, row);
+    const Offsets origin =
+        tiling.batch.locate(block).moved(tiling.column_strides, column).moved(tiling.row_strides, row);
     const Count columns_left = tiling.columns - column, rows_left = tiling.rows - row;
     const ColumnWalk down{origin, tiling.row_strides, tiling.column_strides, rows_left, columns_left};
     const RowWalk across{origin, tiling.column_strides, tiling.row_strides, columns_left, rows_left};
@@ -114,11 +127,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, kMinBlocks) dlbridge_tran
     STAGED(FILL_TILE)
     Inputs<kWidth> inputs[RowWalk::kSteps];
 #pragma unroll
-    for (int step = 0; step < RowWalk::kSteps; ++step) inputs[step] = load_inputs(operands, across.readable(step));
+    for (int step = 0; step < RowWalk::kSteps; ++step) {
+        inputs[step] = load_inputs(operands, across.readable(step));
+    }
     __syncthreads();
 #pragma unroll
     for (int step = 0; step < RowWalk::kSteps; ++step) {
-        if (across.in_tile(step)) { STAGED(TAKE_FROM_TILE) }
+        if (across.in_tile(step)) {
+            STAGED(TAKE_FROM_TILE)
+        }
     }
 #pragma unroll
     for (int step = 0; step < RowWalk::kSteps; ++step) {

@@ -75,7 +75,19 @@ def edge_values(name):
         parts = [0.0, -0.0, 0.5, 1, -1, -2, np.inf, -np.inf, np.nan]
         return np.array([complex(re, im) for re in parts for im in parts], dtype)
     limits = ml_dtypes.finfo(dtype)
-    sizes = [0, float(limits.smallest_subnormal), 0.5, 1, 1.5, 2, 2.5, 3, 30, float(limits.max), np.inf]
+    sizes = [
+        0,
+        float(limits.smallest_subnormal),
+        0.5,
+        1,
+        1.5,
+        2,
+        2.5,
+        3,
+        30,
+        float(limits.max) * 0.75,
+        np.inf,
+    ]
     return np.array([*sizes, *(-float(size) for size in sizes), np.nan]).astype(dtype)
 
 

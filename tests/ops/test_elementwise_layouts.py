@@ -45,6 +45,12 @@ def test_transposing_copy(device, shape, dtype):
     assert_close(device.call(db.copy, x, layout="C"), x)
 
 
+@pytest.mark.parametrize("shape", [(48, 80), (2, 1040), (1040, 4)], ids=str)
+def test_transposed_inputs_of_different_widths(device, shape):
+    a, b, c = sample(shape), sample(shape[::-1], "float64").T, sample(shape[::-1], "int8").T
+    assert_close(device.call(db.fuse(lambda a, b, c: a < b + c), a, b, c), a < b + c)
+
+
 def test_pitched_frames_to_normalized_planes(device):
     @db.fuse
     def normalize(frames, mean, scale):

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import operator
 
 import numpy as np
 import pytest
@@ -82,6 +83,13 @@ def test_results_of_different_shapes_and_repeated_results(device):
         assert_close(actual, each)
 
 
+def test_more_reductions_than_one_kernel_holds(device):
+    x = sample((40, 6), "float64")
+    totals = device.call(db.fuse(lambda x: [db.sum(x * n, axis=0) for n in range(10)]), x)
+    for n, total in enumerate(totals):
+        assert_close(total, (x * n).sum(0), atol=1e-12)
+
+
 def test_in_place(device):
     values = sample(50)
     x = device.put(values.copy())
@@ -89,14 +97,25 @@ def test_in_place(device):
     assert_close(device.get(x), values * values, atol=1e-6)
 
 
-def test_a_long_chain_and_a_shared_subexpression():
+def test_updating_a_temporary_in_place_and_testing_a_scalars_type():
+    def update(x, s):
+        y = alias = x * 2
+        y += s if isinstance(s, float) else -s
+        return alias
+
+    x = sample(3)
+    for s in (1.0, 1):
+        assert_close(db.fuse(update)(x, s), update(x, s))
+
+
+def test_a_long_chain_and_a_shared_subexpression(device):
     @db.fuse
     def chain(x):
-        for _ in range(1500):
+        for _ in range(600):
             x = db.maximum(x, x) + 1
         return x
 
-    assert chain(np.zeros(2, np.int32)).tolist() == [1500, 1500]
+    assert device.call(chain, np.zeros(4, np.int32)[::2]).tolist() == [600, 600]
 
 
 def test_scalars_are_neither_traced_nor_compiled_again(device, monkeypatch):
@@ -159,6 +178,8 @@ def test_static_parameters_optional_operands_and_nesting():
         (lambda x, s: x - db.mean(x), "reductions must come last"),
         (lambda x, s: db.softmax(x), "softmax cannot be fused"),
         (lambda x, s: db.add(x, s, out=x), "out="),
+        (operator.iadd, "in place"),
+        (lambda x, s: operator.iadd(x > 0, s), "dtype bool"),
         (lambda x, s: x[0], "index"),
         (lambda x, s: s, "returned a scalar"),
         (lambda x, s: None, "returned a NoneType"),

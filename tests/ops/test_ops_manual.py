@@ -1,0 +1,61 @@
+"""docs/ops.md is current, and its examples run. Run this file to regenerate its table."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dlbridge as db
+from dlbridge.kernels.operations import FAMILIES
+
+MANUAL = Path(__file__).parents[2] / "docs" / "ops.md"
+GENERATED = re.compile(r"(?s)(?<=test_ops_manual.py -->\n).*(?=<!-- End of the generated part -->)")
+KINDS = {"b": "bool", "i": "int32", "f": "float32", "c": "complex64"}
+OTHER_ARGUMENTS = {
+    "condition": np.ones(1, bool),
+    "dtype": "complex64",
+    "fill_value": True,
+    "labels": np.zeros((), int),
+}
+
+
+def takes(definition, dtype):
+    required = [name for name, each in definition.signature.parameters.items() if each.default is each.empty]
+    try:
+        getattr(db, definition.name)(*(OTHER_ARGUMENTS.get(name, np.ones(1, dtype)) for name in required))
+    except TypeError:
+        return False
+    return True
+
+
+def table():
+    lines = []
+    for family, definitions in FAMILIES.items():
+        lines += ["", f"### {family}", "", "| Op | Takes | Gradient | Result |", "|---|---|---|---|"]
+        for each in definitions:
+            kinds = " ".join(letter for letter, dtype in KINDS.items() if takes(each, dtype))
+            summary = re.sub(r"([|*<~])", r"\\\1", each.summary)
+            lines.append(
+                f"| `{each.name}{each.signature}` | {kinds} | {'yes' * bool(each.gradient)} | {summary} |"
+            )
+    return "\n".join([*lines, "", ""])
+
+
+def test_the_table_is_current():
+    assert GENERATED.search(MANUAL.read_text("utf-8"))[0] == table(), f"run python {__file__}"
+
+
+def test_ops_lists_the_table():
+    assert db.ops() == sorted(each.name for family in FAMILIES.values() for each in family)
+
+
+@pytest.mark.parametrize(
+    "code", re.findall(r"(?s)```python\n(.*?)```", MANUAL.read_text("utf-8")), ids=lambda code: str(len(code))
+)
+def test_example(code):
+    exec(code, {})
+
+
+if __name__ == "__main__":
+    MANUAL.write_text(GENERATED.sub(lambda _: table(), MANUAL.read_text("utf-8")), "utf-8")
