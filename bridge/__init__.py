@@ -1,7 +1,7 @@
 """Pass tensors between PyTorch, CuPy, NumPy, JAX and TensorFlow with no copy, and run kernels on them."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlbridge import registry
 
@@ -21,6 +21,7 @@ registry.service_paths.update(
     conversion="dlbridge.interop._convert",
     duplicate="dlbridge.kernels._transfer:duplicate",
     is_operand="dlbridge.interop.protocols:is_operand",
+    kept_stream="dlbridge._lookup:kept_stream",
     ops="dlbridge.kernels.operations:OPS",
     pickling="dlbridge.pickling",
     protocols="dlbridge.interop.protocols:ProtocolAdapter",
@@ -28,15 +29,16 @@ registry.service_paths.update(
     views="dlbridge.views",
 )
 
-from dlbridge import _exchange_api  # noqa: E402, F401 (gives Tensor its C exchange table)
-from dlbridge._accepts import Accepts  # noqa: E402
-from dlbridge._adapter import Adapter  # noqa: E402
-from dlbridge._device import Device  # noqa: E402
-from dlbridge._driver import CudaError  # noqa: E402
-from dlbridge._dtype import DType  # noqa: E402
-from dlbridge._lookup import register  # noqa: E402
-from dlbridge._tensor import Tensor  # noqa: E402
-from dlbridge.interop._convert import (  # noqa: E402
+from dlbridge import _exchange_api  # noqa: F401 (gives Tensor its C exchange table)
+from dlbridge._accepts import Accepts
+from dlbridge._adapter import Adapter
+from dlbridge._device import Device
+from dlbridge._driver import CudaError
+from dlbridge._dtype import DType
+from dlbridge._layout import Layout
+from dlbridge._lookup import register
+from dlbridge._tensor import Tensor
+from dlbridge.interop._convert import (
     convert,
     from_dlpack,
     require,
@@ -46,7 +48,21 @@ from dlbridge.interop._convert import (  # noqa: E402
     to_tensorflow,
     to_torch,
 )
-from dlbridge.tracing import trace  # noqa: E402
+from dlbridge.tracing import trace
+
+if TYPE_CHECKING:
+    from dlbridge.interop.torch_cupy import share_memory_pool as share_memory_pool
+    from dlbridge.interop.torch_cupy import shared_stream as shared_stream
+    from dlbridge.interop.wrapping import wrap as wrap
+    from dlbridge.kernels.compiler import CompileError as CompileError
+    from dlbridge.kernels.functions import *  # noqa: F403
+    from dlbridge.kernels.fusion import fuse as fuse
+    from dlbridge.kernels.operations import ops as ops
+    from dlbridge.kernels.placement import options as options
+    from dlbridge.kernels.user_kernel import kernel as kernel
+    from dlbridge.views import broadcast_to as broadcast_to
+    from dlbridge.views import permute_dims as permute_dims
+    from dlbridge.views import split as split
 
 # Imported on first use, as are the ops.
 _LAZY_MODULES = {
@@ -64,7 +80,7 @@ _LAZY_MODULES = {
 }
 
 __all__ = [
-    "Accepts", "Adapter", "CudaError", "DType", "Device", "Tensor", "convert", "from_dlpack", "get_include",
+    "Accepts", "Adapter", "CudaError", "DType", "Device", "Layout", "Tensor", "convert", "from_dlpack", "get_include",
     "register", "require", "to_cupy", "to_jax", "to_numpy", "to_tensorflow", "to_torch", "trace",
 ]  # fmt: skip
 
@@ -74,7 +90,7 @@ def get_include() -> str:
     return os.path.join(os.path.dirname(__file__), "include")
 
 
-def __getattr__(name: str) -> Any:
+def _import_lazily(name: str) -> Any:
     if name in _LAZY_MODULES:
         globals()[name] = registry.load(f"dlbridge.{_LAZY_MODULES[name]}:{name}")
     elif not name.startswith("_") and not _is_submodule(name) and name in registry.services["ops"]:
@@ -85,10 +101,14 @@ def __getattr__(name: str) -> Any:
 
 
 def _is_submodule(name: str) -> bool:
-    """`from dlbridge import driver` asks __getattr__ first, perhaps while the ops are being imported."""
+    """`from dlbridge import driver` asks for the attribute first, perhaps while the ops are being imported."""
     import importlib.util
 
     return name.isidentifier() and importlib.util.find_spec(f"dlbridge.{name}") is not None
+
+
+if not TYPE_CHECKING:  # so that a type checker reports a misspelt name
+    __getattr__ = _import_lazily
 
 
 def __dir__() -> list[str]:

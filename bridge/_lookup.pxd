@@ -5,15 +5,16 @@ from dlbridge._streams cimport Stream
 from dlbridge._tensor cimport Tensor
 
 cdef enum:
-    RECENT_SLOTS = 64
+    RECENT_SLOTS = 512
+    NUMBERED_SLOTS = 8
 
-# A direct-mapped cache in front of the dictionaries, keyed by a type's or a name's identity.
-# Both references are borrowed from them.
+# Caches in front of the dictionaries, from which their references are borrowed. `recent` is keyed by type.
 ctypedef struct Recent:
     PyObject* key
     PyObject* adapter
 
 cdef Recent recent[RECENT_SLOTS]
+cdef PyObject* numbered[NUMBERED_SLOTS]
 cdef Adapter TENSOR_ADAPTER
 
 cdef Adapter look_up_type(object cls)
@@ -33,10 +34,15 @@ cdef inline Adapter adapter_for(object array):
     return <Adapter>slot.adapter if slot.key == <PyObject*>Py_TYPE(array) else look_up_type(type(array))
 
 
-cdef inline Adapter builtin_adapter(str name):
-    """adapter_named(), for a name that is a constant."""
-    cdef Recent* slot = recent_slot(<void*>name)
-    if slot.key != <PyObject*>name:
+cdef inline Adapter builtin_adapter(int number, str name):
+    """adapter_named(), for a caller that always asks for the same name under the same number."""
+    if numbered[number] == NULL:
         adapter = adapter_named(name)
-        slot[0] = Recent(<PyObject*>name, <PyObject*>adapter)
-    return <Adapter>slot.adapter
+        numbered[number] = <PyObject*>adapter
+    return <Adapter>numbered[number]
+
+
+cdef inline bint is_known_array(object value) noexcept:
+    """A quick yes for the frameworks' arrays; a no says nothing."""
+    cdef Recent* slot = recent_slot(Py_TYPE(value))
+    return slot.key == <PyObject*>Py_TYPE(value) and (<Adapter>slot.adapter).accepts is not None

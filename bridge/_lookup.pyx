@@ -7,7 +7,7 @@ from dlbridge cimport _streams
 from dlbridge._adapter cimport Adapter, ExchangeAdapter, find_exchange_api
 from dlbridge._capsule cimport adopt_capsule
 from dlbridge._device cimport on_cuda
-from dlbridge._streams cimport Stream, order
+from dlbridge._streams cimport Stream, order, same_stream
 from dlbridge._tensor cimport Tensor, byte_count, summary, tensor_from_managed
 
 import functools
@@ -47,6 +47,7 @@ TENSOR_ADAPTER = TensorAdapter("Tensor")
 
 cdef int forget_types() except -1:
     memset(recent, 0, sizeof(recent))
+    memset(numbered, 0, sizeof(numbered))
     by_type.clear()
     return 0
 
@@ -176,6 +177,16 @@ cdef Stream ambient_stream(int device_id):
         if stream is not _streams.LEGACY:
             return stream
     return _streams.LEGACY
+
+
+def kept_stream(Stream stream not None, int device_id):
+    """The same stream with something that keeps it alive, or None if it is a handle of unknown origin."""
+    if type(stream.keeper) is not int or stream.raw <= _streams.PER_THREAD_HANDLE:
+        return stream
+    for known in current_streams(device_id):
+        if same_stream(known, stream):
+            return known
+    return None
 
 
 cpdef Stream join_ambient_streams(int device_id):

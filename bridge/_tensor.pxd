@@ -1,10 +1,14 @@
 cimport cython
+from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint64_t
 from dlbridge._capsule cimport Managed
 from dlbridge._dtype cimport DType
 from dlbridge._layout cimport Extent, Layout
 from dlbridge._streams cimport Stream
 from dlbridge.dlpack cimport DLDevice, DLTensor
+
+cdef extern from "Python.h":
+    Py_ssize_t reference_count "Py_REFCNT"(PyObject*)
 
 cdef enum:
     INLINE_NDIM = 5
@@ -47,6 +51,8 @@ cdef class Tensor:
 cdef Source STANDALONE
 
 cdef Tensor new_tensor(Source source, object owner, int ndim)
+cdef void recycle(Tensor tensor) noexcept
+cdef void recycle_all(list values) noexcept
 cdef int seal(Tensor tensor) except -1
 cdef int seal_byte_strides(Tensor tensor) except -1
 cdef Tensor tensor_from_dlpack(Source source, object owner, const DLTensor* dl, uint64_t flags)
@@ -61,6 +67,11 @@ cdef int publish(Tensor tensor, str consumer) except -1
 cdef uint64_t export_flags(Tensor tensor) noexcept
 cdef bint same_view(Tensor first, Tensor second) noexcept
 cdef str summary(Tensor tensor)
+
+
+cdef inline bint is_shared(Tensor tensor) noexcept:
+    """Whether anything but the caller's one variable refers to it."""
+    return reference_count(<PyObject*>tensor) > 1
 
 
 cdef inline Stream stream_of(Tensor tensor):

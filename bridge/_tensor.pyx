@@ -1,7 +1,8 @@
 """The Tensor handle, and what it needs from the framework that its memory came from."""
 
 cimport cython
-from cpython.object cimport Py_EQ, Py_GE, Py_GT, Py_LE, Py_LT, Py_NE
+from cpython.object cimport Py_EQ, Py_GE, Py_GT, Py_LE, Py_LT, Py_NE, PyObject
+from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from libc.string cimport memcmp, memcpy
 from dlbridge cimport _release, _streams
@@ -23,6 +24,10 @@ from dlbridge import registry, tracing
 
 cdef enum:
     ALIGNMENT = 256
+    SPARES = 8
+
+cdef PyObject* spares[SPARES]
+cdef int spare_count = 0
 
 cdef object services = registry.services
 cdef list listeners = tracing.listeners
@@ -368,7 +373,14 @@ cdef object operate(str name, object left, object right):
 
 cdef Tensor new_tensor(Source source, object owner, int ndim):
     """The caller fills in dtype, data, device, shape and strides, and then calls seal()."""
-    cdef Tensor tensor = Tensor.__new__(Tensor)
+    global spare_count
+    cdef Tensor tensor
+    if spare_count:
+        spare_count -= 1
+        tensor = <Tensor>spares[spare_count]
+        Py_DECREF(tensor)
+    else:
+        tensor = Tensor.__new__(Tensor)
     if 0 <= ndim <= INLINE_NDIM:
         tensor.dl.shape = tensor.inline_axes
     else:
@@ -380,6 +392,32 @@ cdef Tensor new_tensor(Source source, object owner, int ndim):
     tensor.source = source
     tensor.owner = owner
     return tensor
+
+
+cdef void recycle(Tensor tensor) noexcept:
+    """Offer a Tensor that served one call for reuse, which is quicker than freeing it and making another."""
+    global spare_count
+    if is_shared(tensor) or tensor.dl.ndim > INLINE_NDIM:
+        return
+    tensor.owner = tensor.origin = tensor.storage = None
+    tensor.fixed_stream = None
+    tensor.dl.data, tensor.dl.byte_offset = NULL, 0
+    tensor.dl.ndim, tensor.dl.shape[0], tensor.extent.size = 1, 0, 0  # should a debugger come across it
+    tensor.readonly = tensor.needs_gradient = tensor.mirrors_origin = False
+    if spare_count < SPARES and tensor.borrowers is None:
+        Py_INCREF(tensor)
+        spares[spare_count] = <PyObject*>tensor
+        spare_count += 1
+
+
+cdef void recycle_all(list values) noexcept:
+    """recycle() the Tensors in a list that is about to be dropped."""
+    cdef Py_ssize_t position
+    cdef Tensor tensor
+    for position in range(len(values)):
+        if type(values[position]) is Tensor:
+            tensor, values[position] = <Tensor>values[position], None
+            recycle(tensor)
 
 
 cdef int seal(Tensor tensor) except -1:
@@ -485,6 +523,12 @@ cdef Tensor alias(Tensor tensor):
     return twin
 
 
+cdef int make_ready(Stream producer, Stream consumer, int device_id) except -1:
+    if not order(producer, device_id, consumer, device_id, "hand-over"):
+        check_can_follow(producer, device_id, consumer, device_id)
+    return 0
+
+
 cdef Tensor hand_over(Tensor tensor, Stream consumer):
     """Make a CUDA tensor ready on the consumer's stream, and its release wait for that stream."""
     if _release.postponed:
@@ -495,8 +539,7 @@ cdef Tensor hand_over(Tensor tensor, Stream consumer):
     if same_stream(producer, consumer):
         return tensor
     cdef int device_id = tensor.dl.device.device_id
-    if not order(producer, device_id, consumer, device_id, "hand-over"):
-        check_can_follow(producer, device_id, consumer, device_id)
+    make_ready(producer, consumer, device_id)
     cdef Tensor lent = alias(tensor)
     lent.owner = lend(tensor.owner, producer, consumer, device_id)
     lent.fixed_stream = consumer
@@ -545,8 +588,11 @@ cdef object export(Tensor tensor, object stream, bint versioned, object dl_devic
         tensor.origin.__dlpack__(stream=stream)  # only the producer can order another kind of device
     if moves and copy is not None and not copy:
         raise BufferError(f"{summary(tensor)} cannot reach {device_from_dlpack(device)} under copy=False")
+    # The protocol passes a bare handle and promises nothing of its life. So it is used after this call,
+    # for the release, only if it is a framework's current stream, whose object we can keep.
+    cdef Stream kept = None if consumer is None else services["kept_stream"](consumer, device.device_id)
     if copy or moves:
-        tensor = services["duplicate"](tensor, "__dlpack__ asked", device_from_dlpack(device), stream=consumer)
+        tensor = services["duplicate"](tensor, "__dlpack__ asked", device_from_dlpack(device), stream=kept)
         device = tensor.dl.device
         flags = DLPACK_FLAG_BITMASK_IS_COPIED
     if not versioned and export_flags(tensor):
@@ -555,8 +601,10 @@ cdef object export(Tensor tensor, object stream, bint versioned, object dl_devic
             f"{'read-only' if tensor.readonly else 'padded'}; pass max_version=(1, 0), or use dlbridge.convert"
         )
     publish(tensor, "a DLPack capsule")
-    if consumer is not None:
-        tensor = hand_over(tensor, consumer)
+    if kept is not None:
+        tensor = hand_over(tensor, kept)
+    elif consumer is not None:
+        make_ready(stream_of(tensor), consumer, device.device_id)
     elif on_cuda(tensor.dl.device):
         block_host(stream_of(tensor), tensor.dl.device.device_id, "the consumer has no streams")
     cdef DLTensor relabelled = tensor.dl

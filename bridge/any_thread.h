@@ -12,16 +12,25 @@
 static volatile long drops = 0;
 #define CLOSED (1L << 30)
 
+/* Round trips chain their owners through the frameworks' deleters, so freeing one could recurse without
+ * limit. Past some depth an owner is wrapped in a tuple, which the interpreter knows how to free later. */
+#define DEEPEST 16
+static int depth = 0; /* guarded by the GIL; other threads can only make it too high, which is harmless */
+
+static void drop_without_deep_recursion(PyObject *owner) {
+  PyObject *wrapper = ++depth > DEEPEST ? PyTuple_New(1) : NULL;
+  if (wrapper) PyTuple_SET_ITEM(wrapper, 0, owner);
+  Py_DECREF(wrapper ? wrapper : owner);
+  depth--;
+}
+
 static void drop_from_any_thread(PyObject *owner) {
   if (ATOMIC_ADD(&drops, 1) & CLOSED) { /* the process is ending: leak */
     ATOMIC_ADD(&drops, -1);
     return;
   }
   PyGILState_STATE state = PyGILState_Ensure();
-  PyObject *type, *value, *traceback;
-  PyErr_Fetch(&type, &value, &traceback);
-  Py_DECREF(owner);
-  PyErr_Restore(type, value, traceback);
+  drop_without_deep_recursion(owner);
   PyGILState_Release(state);
   ATOMIC_ADD(&drops, -1);
 }

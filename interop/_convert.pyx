@@ -2,14 +2,14 @@
 
 from libc.stdint cimport uintptr_t
 from dlbridge cimport _lookup, _streams
-from dlbridge._accepts cimport Accepts, has_dtype
+from dlbridge._accepts cimport Accepts, has_dtype, is_plain
 from dlbridge._adapter cimport Adapter
 from dlbridge._device cimport Device, as_device, on_cuda, on_host, same_place
 from dlbridge._dtype cimport as_dtype
 from dlbridge._layout cimport is_column_major
 from dlbridge._lookup cimport adapter_for, adapter_named, builtin_adapter, read_materialized, read_operand
 from dlbridge._streams cimport Stream, as_stream, block_host
-from dlbridge._tensor cimport Tensor, alias, byte_count, hand_over, ranges_overlap, same_view, stream_of, summary
+from dlbridge._tensor cimport Tensor, alias, byte_count, hand_over, is_shared, ranges_overlap, recycle, same_view, stream_of, summary
 from dlbridge.dlpack cimport DLDeviceType, kDLCPU, kDLCUDA, kDLCUDAManaged
 
 import numpy
@@ -18,6 +18,9 @@ from dlbridge import registry, tracing
 
 cdef object services = registry.services
 cdef list listeners = tracing.listeners
+
+cdef enum:
+    TORCH, CUPY, NUMPY, JAX, TENSORFLOW
 
 cdef enum CopyMode:
     NEVER, IF_NEEDED, ALWAYS
@@ -33,7 +36,7 @@ cdef inline int copy_mode(object copy) except -1:
     return ALWAYS if copy else NEVER
 
 
-cdef Tensor take(object array, Adapter source, object consumer, Device wanted, int* mode):
+cdef inline Tensor take(object array, Adapter source, object consumer, Device wanted, int* mode):
     """A Tensor that may be kept. One that had to be materialised is still to be copied into our own memory."""
     cdef Tensor tensor
     if wanted is not None and type(consumer) is Stream and consumer is not _streams.UNORDERED:
@@ -118,7 +121,7 @@ def framework_of(array):
     return (<Tensor>array).source if type(array) is Tensor else adapter_for(array)
 
 
-cdef object build(Tensor tensor, Adapter target, int label, Stream stream):
+cdef inline object build(Tensor tensor, Adapter target, int label, Stream stream):
     """Order the streams and make the target's array. The tensor is ours alone, and is used up."""
     cdef Stream consumer = stream
     cdef int device_id = tensor.dl.device.device_id
@@ -162,8 +165,10 @@ cdef object share(object array, Adapter target, object copy, object device, obje
                 f"{target.name} has no {tensor.dtype} dtype; convert it with dlbridge.astype, "
                 "or reinterpret the bytes with Tensor.view"
             )
-        label = label_for(tensor, target, wanted)
-        if label:
+        label = accepts.label(tensor.dl.device.device_type)
+        if label == 0 or wanted is not None:
+            label = label_for(tensor, target, wanted)
+        if label and not is_plain(accepts, tensor):
             reason = accepts.objection(tensor, allow_readonly)
     if label == 0 and wanted is not None and not same_place(tensor.dl.device, wanted.dl):
         reason = f"it is asked for on {wanted}"
@@ -184,7 +189,11 @@ cdef object share(object array, Adapter target, object copy, object device, obje
             label = accepts.label(tensor.dl.device.device_type)
     if accepts is None:
         return as_handle(tensor, consumer)
-    return build(alias(tensor) if tensor is array else tensor, target, label, consumer)
+    if is_shared(tensor):
+        tensor = alias(tensor)
+    built = build(tensor, target, label, consumer)
+    recycle(tensor)
+    return built
 
 
 def from_dlpack(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
@@ -194,12 +203,12 @@ def from_dlpack(x, /, *, copy=False, device=None, stream=None, bint allow_readon
 
 def to_torch(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
     """The memory of `x` as a torch tensor. The keywords are those of `convert`."""
-    return share(x, builtin_adapter("torch"), copy, device, stream, allow_readonly)
+    return share(x, builtin_adapter(TORCH, "torch"), copy, device, stream, allow_readonly)
 
 
 def to_cupy(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
     """The memory of `x` as a CuPy array. The keywords are those of `convert`."""
-    return share(x, builtin_adapter("cupy"), copy, device, stream, allow_readonly)
+    return share(x, builtin_adapter(CUPY, "cupy"), copy, device, stream, allow_readonly)
 
 
 def to_numpy(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
@@ -208,17 +217,17 @@ def to_numpy(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=
         array = adapter_for(x).own_numpy_view(x)
         if array is not None:
             return array
-    return share(x, builtin_adapter("numpy"), copy, device, stream, allow_readonly)
+    return share(x, builtin_adapter(NUMPY, "numpy"), copy, device, stream, allow_readonly)
 
 
 def to_jax(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
     """The memory of `x` as a JAX array. The keywords are those of `convert`."""
-    return share(x, builtin_adapter("jax"), copy, device, stream, allow_readonly)
+    return share(x, builtin_adapter(JAX, "jax"), copy, device, stream, allow_readonly)
 
 
 def to_tensorflow(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
     """The memory of `x` as a TensorFlow tensor. The keywords are those of `convert`."""
-    return share(x, builtin_adapter("tensorflow"), copy, device, stream, allow_readonly)
+    return share(x, builtin_adapter(TENSORFLOW, "tensorflow"), copy, device, stream, allow_readonly)
 
 
 def convert(x, /, framework=None, *, like=None, copy=False, device=None, stream=None, bint allow_readonly=False):

@@ -2,8 +2,10 @@
 
 cimport cython
 from libc.stdint cimport uintptr_t
+from dlbridge cimport _streams
 from dlbridge._accepts cimport Accepts, has_dtype
 from dlbridge._adapter cimport Adapter
+from dlbridge._attributes cimport read_attribute
 from dlbridge._device cimport on_cuda
 from dlbridge._driver cimport enter_device, leave_device
 from dlbridge._dtype cimport dtype_from_numpy
@@ -28,6 +30,9 @@ ACCEPTS = Accepts(
 
 cdef object ndarray = cupy.ndarray
 cdef object MemoryPointer = cupy.cuda.MemoryPointer, UnownedMemory = cupy.cuda.UnownedMemory
+cdef object get_shape = ndarray.shape, get_strides = ndarray.strides, get_dtype = ndarray.dtype
+cdef object get_data = ndarray.data, get_address = MemoryPointer.ptr, get_device_id = MemoryPointer.device_id
+cdef object is_row_major = getattr(ndarray, "_c_contiguous", None)  # private, and quicker than the strides
 
 
 def private_constructor():
@@ -35,23 +40,24 @@ def private_constructor():
     try:
         base = ndarray.__base__
         probe = base.__new__(ndarray)
-        base._init(probe, (2, 3), "int16", MemoryPointer(UnownedMemory(256, 12, None, 0), 0), (2, 4))
-        if (probe.shape, probe.strides, probe.data.ptr, probe._c_contiguous) == ((2, 3), (2, 4), 256, False):
+        base._init(probe, (2, 3), "int16", MemoryPointer(UnownedMemory(256, 12, None, 0), 0), (2, 4), None)
+        if (probe.shape, probe.strides, probe.data.ptr) == ((2, 3), (2, 4), 256):
             return base.__new__, base._init
-    except (AttributeError, TypeError, RuntimeError):
+    except (AttributeError, TypeError, ValueError, RuntimeError):
         pass
     return None, None
 
 
 @cython.final
 cdef class CuPyAdapter(Adapter):
-    cdef object get_current_stream, alloc, create, initialize
+    cdef object get_current_stream, null_stream, alloc, create, initialize
 
     def __init__(self):
         if cupy.cuda.runtime.is_hip:
             raise ImportError("dlbridge orders CUDA streams only, and this CuPy is built for ROCm")
         Adapter.__init__(self, "cupy", ACCEPTS, has_streams=True)
         self.get_current_stream = cupy.cuda.get_current_stream
+        self.null_stream = cupy.cuda.Stream.null
         self.alloc = cupy.cuda.alloc
         self.create, self.initialize = private_constructor()
 
@@ -59,21 +65,25 @@ cdef class CuPyAdapter(Adapter):
         return issubclass(cls, ndarray)
 
     cpdef Tensor read(self, object array, object consumer):
-        cdef tuple strides, shape = array.shape
+        if type(array) is not ndarray and not self.owns(type(array)):
+            raise TypeError(f"expected a CuPy array, got {type(array).__name__}")
+        cdef tuple strides, shape = read_attribute(get_shape, array)
         cdef Tensor tensor = new_tensor(self, array, len(shape))
         cdef int axis
-        pointer = array.data
-        tensor.dtype = dtype_from_numpy(array.dtype)
-        tensor.dl.data = <void*><uintptr_t>pointer.ptr
-        tensor.dl.device = DLDevice(kDLCUDA, pointer.device_id)
+        pointer = read_attribute(get_data, array)
+        if pointer is None:
+            raise BufferError("this CuPy array has no memory")
+        tensor.dtype = dtype_from_numpy(read_attribute(get_dtype, array))
+        tensor.dl.data = <void*><uintptr_t>read_attribute(get_address, pointer)
+        tensor.dl.device = DLDevice(kDLCUDA, read_attribute(get_device_id, pointer))
         tensor.origin = array
         for axis in range(tensor.dl.ndim):
             tensor.dl.shape[axis] = shape[axis]
-        if self.create is not None and array._c_contiguous:
+        if is_row_major is not None and read_attribute(is_row_major, array):
             fill_row_major(tensor.dl.ndim, tensor.dl.shape, tensor.dl.strides)
             seal(tensor)
         else:
-            strides = array.strides
+            strides = read_attribute(get_strides, array)
             for axis in range(tensor.dl.ndim):
                 tensor.dl.strides[axis] = strides[axis]
             seal_byte_strides(tensor)
@@ -87,7 +97,7 @@ cdef class CuPyAdapter(Adapter):
     cpdef object build(self, Tensor tensor):
         cdef char* start = first_byte(tensor)
         shape = scaled_tuple(tensor.dl.ndim, tensor.dl.shape, 1)
-        memory = UnownedMemory(<uintptr_t>start, end_byte(tensor) - start, tensor, tensor.dl.device.device_id)
+        memory = UnownedMemory(<uintptr_t>start, end_byte(tensor) - start, tensor.owner, tensor.dl.device.device_id)
         return self.wrap(MemoryPointer(memory, <char*>tensor.dl.data - start), tensor, shape)
 
     cdef object wrap(self, object pointer, Tensor tensor, tuple shape):
@@ -97,7 +107,7 @@ cdef class CuPyAdapter(Adapter):
         if self.create is None:
             return ndarray(shape, tensor.dtype.to_numpy(), pointer, strides)
         array = self.create(ndarray)
-        self.initialize(array, shape, tensor.dtype.to_numpy(), pointer, strides)
+        self.initialize(array, shape, tensor.dtype.to_numpy(), pointer, strides, None)
         return array
 
     def using_stream(self, stream, device_id):
@@ -112,6 +122,8 @@ cdef class CuPyAdapter(Adapter):
 
     cdef Stream stream_on(self, int device_id):
         stream = self.get_current_stream(device_id)
+        if stream is self.null_stream:
+            return _streams.LEGACY
         return new_stream(stream.ptr, stream)
 
     cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream):

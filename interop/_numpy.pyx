@@ -71,7 +71,7 @@ cdef class NumPyAdapter(Adapter):
         return tensor
 
     cpdef object build(self, Tensor tensor):
-        return numpy_view(&tensor.dl, tensor.dtype, tensor.readonly, tensor)
+        return numpy_view(&tensor.dl, tensor.dtype, tensor.readonly, tensor.owner)
 
     cpdef object materialize(self, object array):
         if type(array) is not cnp.ndarray:

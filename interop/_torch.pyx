@@ -4,6 +4,7 @@ cimport cython
 from libc.stdint cimport uintptr_t
 from dlbridge._accepts cimport Accepts
 from dlbridge._adapter cimport Adapter, ExchangeAdapter, find_exchange_api
+from dlbridge._attributes cimport call_method, read_attribute
 from dlbridge._capsule cimport adopt_capsule, export_capsule, export_versioned
 from dlbridge._device cimport on_host
 from dlbridge._layout cimport Layout
@@ -13,8 +14,6 @@ from dlbridge._tensor cimport (
 )
 from dlbridge.dlpack cimport DLDevice, DLTensor, kDLComplex, kDLCPU, kDLCUDA
 
-import contextlib
-
 import torch
 from torch.autograd import forward_ad
 
@@ -22,21 +21,7 @@ from dlbridge import registry
 from dlbridge._accepts import FLOAT8_DTYPES, STANDARD_DTYPES
 from dlbridge.interop import torch_checks
 
-cdef extern from *:
-    """
-    #define read_descriptor(descriptor, self) Py_TYPE(descriptor)->tp_descr_get(descriptor, self, NULL)
-
-    /* method(self), for a `self` that is known to be of the method's class. */
-    static inline PyObject *call_method(PyObject *method, PyObject *self) {
-      if (Py_IS_TYPE(method, &PyMethodDescr_Type)) {
-        PyMethodDef *definition = ((PyMethodDescrObject *)method)->d_method;
-        if (definition->ml_flags == METH_NOARGS) return definition->ml_meth(self, NULL);
-      }
-      return PyObject_CallOneArg(method, self);
-    }
-    """
-    object read_descriptor(object descriptor, object self)
-    object call_method(object method, object self)
+cdef extern from "Python.h":
     void Py_DecRef(void*)
 
 cdef dict DTYPES = {
@@ -58,6 +43,7 @@ cdef object is_resizable = torch.UntypedStorage.resizable
 cdef object is_grad_enabled = torch.is_grad_enabled
 cdef object requires_grad = TorchTensor.requires_grad
 cdef dict forward_ad_state = forward_ad.__dict__
+cdef object NO_LEVEL = -1
 cdef frozenset NUMPY_DTYPES = frozenset(STANDARD_DTYPES)
 # A view of freed storage points at its offset from NULL. Only addresses below this can be such an offset.
 cdef uintptr_t LARGEST_OFFSET = <uintptr_t>1 << 40
@@ -67,7 +53,8 @@ cdef int FRESH_STREAK = 31
 
 
 cdef inline bint in_dual_level() except -1:
-    return forward_ad_state.get("_current_level") != -1
+    level = forward_ad_state.get("_current_level")
+    return level is not NO_LEVEL and level != NO_LEVEL
 
 
 cdef bint holds(object storage, Tensor tensor) except -1:
@@ -120,7 +107,8 @@ cdef class TorchAdapter(ExchangeAdapter):
             torch_checks.check_not_dual(array)
         if subclass:
             torch_checks.check_export_hook(array, tensor)
-        tensor.needs_gradient = read_descriptor(requires_grad, array) and is_grad_enabled()
+        if read_attribute(requires_grad, array):
+            tensor.needs_gradient = is_grad_enabled()
         return tensor
 
     cdef Tensor describe(self, object array):
@@ -144,7 +132,7 @@ cdef class TorchAdapter(ExchangeAdapter):
         if self.api == NULL:
             return torch.from_dlpack(export_capsule(&tensor.dl, 0, tensor, False))
         cdef void* built = NULL
-        self.api.managed_tensor_to_py_object_no_sync(export_versioned(&tensor.dl, 0, tensor), &built)
+        self.api.managed_tensor_to_py_object_no_sync(export_versioned(&tensor.dl, 0, tensor.owner), &built)
         array = <object>built
         Py_DecRef(built)
         return array
@@ -155,10 +143,12 @@ cdef class TorchAdapter(ExchangeAdapter):
         return torch.cuda.stream(own)
 
     def multiplies(self, dtype):
-        return torch.cuda.is_available()
+        return torch.version.cuda is not None
 
     def matmul(self, first, second):
-        with torch.autocast("cuda", enabled=False) if torch.is_autocast_enabled() else contextlib.nullcontext():
+        if not torch.is_autocast_enabled():
+            return torch.matmul(first, second)
+        with torch.autocast("cuda", enabled=False):
             return torch.matmul(first, second)
 
     def record(self, op, operands, parameters):
@@ -176,9 +166,8 @@ cdef class TorchAdapter(ExchangeAdapter):
 
     cdef int retain(self, Tensor tensor) except -1:
         # The tensor may be given other storage later, so it is the storage that has to be kept.
-        tensor.storage = call_method(untyped_storage, tensor.origin)
-        if tensor.fixed_stream is None:
-            tensor.owner = tensor.storage
+        if tensor.storage is None:
+            tensor.owner = tensor.storage = call_method(untyped_storage, tensor.origin)
         return 0
 
     cdef int verify(self, Tensor tensor) except -1:
@@ -200,7 +189,7 @@ cdef class TorchAdapter(ExchangeAdapter):
             and untyped_storage(array) is tensor.storage
             and tensor.dtype.name in NUMPY_DTYPES
             and array.dtype is DTYPES[tensor.dtype.name]
-            and not read_descriptor(requires_grad, array)
+            and not read_attribute(requires_grad, array)
         ):
             array = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.storage)
         as_numpy(array)

@@ -8,8 +8,8 @@ from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcmp
 from dlbridge._device cimport on_cuda, on_host
 from dlbridge._layout cimport MAX_NDIM
-from dlbridge._lookup cimport adapter_for, read_operand
-from dlbridge._tensor cimport Tensor, ranges_overlap, same_view, summary
+from dlbridge._lookup cimport adapter_for, is_known_array, read_operand
+from dlbridge._tensor cimport Tensor, ranges_overlap, recycle_all, same_view, summary
 from dlbridge._types cimport set_type_attribute
 from dlbridge.kernels._launch cimport as_scalar
 from dlbridge.kernels._replay cimport MAX_OPERANDS, Replay
@@ -40,7 +40,7 @@ cdef enum:
     HOST = -1
 
 cdef object services = registry.services
-cdef object REQUIRED = Parameter.empty
+cdef object REQUIRED = Parameter.empty, OUT = "out"
 # How a compiled graph names an op. No other process has the same token, so no cached graph can go stale.
 by_token = weakref.WeakValueDictionary()
 
@@ -71,6 +71,7 @@ cdef class Op:
     cdef tuple slot_names
     cdef tuple defaults
     cdef dict keyword_slots
+    cdef Py_ssize_t out_slot
     cdef int positional_slots[MAX_PARAMETERS]
     cdef int positional_count
     cdef object unchanged
@@ -95,6 +96,7 @@ cdef class Op:
             if parameter.kind != Parameter.KEYWORD_ONLY:
                 self.positional_slots[self.positional_count] = self.slot_names.index(key)
                 self.positional_count += 1
+        self.out_slot = self.keyword_slots.get(OUT, -1)
         self.plans = {}
         vars(self).update(__name__=name, __qualname__=name, __signature__=signature, __doc__=doc)
         vars(self)["token"] = token = f"{name}:{os.urandom(8).hex()}"
@@ -136,7 +138,7 @@ cdef object call(Op op, PyObject** arguments, size_t flagged_count, PyObject* ke
         slots[op.positional_slots[position]] = arguments[position]
     if keywords != NULL:
         for keyword in <tuple>keywords:
-            slot = op.keyword_slots.get(keyword, -1)
+            slot = op.out_slot if keyword is OUT else op.keyword_slots.get(keyword, -1)
             if slot < 0 or slots[slot] != NULL:
                 raise TypeError(f"{op.name}{op.__signature__} got an unexpected or repeated keyword {keyword!r}")
             slots[slot] = arguments[count]
@@ -176,30 +178,41 @@ cdef int place_of(Op op, Tensor tensor) except -2:
 
 
 cdef object dispatch(Op op, PyObject** slots):
+    cdef Py_ssize_t count = len(op.operands)
+    cdef list values = [None] * (count + (slots[count] != <PyObject*>None))
+    result = read_and_run(op, slots, values)
+    recycle_all(values)
+    return result
+
+
+cdef object read_and_run(Op op, PyObject** slots, list values):
+    """`values` receives the operands as Tensors and numbers, and then the results."""
     cdef Py_ssize_t slot, count = len(op.operands)
-    cdef list values = []
     cdef Tensor tensor, lead = None, out = None, differentiable = None
     cdef object lead_array = None, out_array = <object>slots[count]
     for slot in range(count + 1):
-        if PyObject_TypeCheck(<object>slots[slot], SYMBOL_TYPE):
-            return (<object>slots[slot]).apply(op, given_operands(op, slots), parameters_of(op, slots), out_array)
+        if not is_known_array(<object>slots[slot]) and slots[slot] != <PyObject*>None:
+            if PyObject_TypeCheck(<object>slots[slot], SYMBOL_TYPE):
+                return (<object>slots[slot]).apply(op, given_operands(op, slots), parameters_of(op, slots), out_array)
     for slot in range(count):
         given = <object>slots[slot]
-        value = None if given is None else as_scalar(given)
-        if value is None and given is not None:
+        if given is None:
+            continue
+        value = None if is_known_array(given) else as_scalar(given)
+        if value is None:
             value = tensor = read_operand(given, True)
             if lead is None:
                 lead, lead_array = tensor, given
             if tensor.needs_gradient:
                 differentiable = tensor
-        values.append(value)
+        values[slot] = value
     if out_array is not None:
         lead = out = read_operand(out_array, False)
         if differentiable is not None or out.needs_gradient:
             raise ValueError(f"{op.name} cannot record a gradient with out=; drop out=, or use torch.no_grad()")
         if out.readonly:
             raise ValueError(f"out is read-only ({summary(out)} from {out.source.name}); pass a writable array")
-        values.append(out)
+        values[count] = out
     elif lead is None:
         raise TypeError(f"{op.name} needs at least one array, and got only {given_operands(op, slots)}")
     elif differentiable is not None:

@@ -79,7 +79,7 @@ cdef object host_view(object value):
     cdef Tensor tensor = <Tensor>value
     if tensor.mirrors_origin:
         return tensor.origin
-    return numpy_view(&tensor.dl, tensor.dtype, tensor.readonly, tensor)
+    return numpy_view(&tensor.dl, tensor.dtype, tensor.readonly, tensor.owner)
 
 
 @cython.final

@@ -75,7 +75,10 @@ def _by_cublas(operands: list[Any], dtype: DType, lead: Any) -> Any:
     raise ImportError("matmul on the GPU uses the cuBLAS of torch or CuPy; install one of them")
 
 
-def _on_gpu(first: Any, second: Any, *, out: Any, described: tuple[Array, ...], dtype: DType, shape: Shape) -> Any:
+def _on_gpu(first: Any, second: Any, *, out: Any, described: tuple[Array, ...], dtype: DType, shape: Shape, is_plain: bool) -> Any:
+    own = adapter_of(first)
+    if is_plain and out is None and type(first) is type(second) and hasattr(own, "matmul") and own.multiplies(dtype):
+        return own.matmul(first, second)
     conversion = services["conversion"]
     lead = first if out is None else out
     operands = [
@@ -99,7 +102,10 @@ def _plan(_: Definition, request: Request) -> Plan:
     dtype, shape = promotion.result_dtype([first, second]), _result_shape(first.shape, second.shape)
     results = [result_layout(request.out, shape, dense_strides(shape), dtype)]
     if request.device_id is not None:
-        return Plan(composite=functools.partial(_on_gpu, described=(first, second), dtype=dtype, shape=shape))
+        is_plain = first.dtype is second.dtype and dtype.kind in ("float", "complex")
+        return Plan(
+            composite=functools.partial(_on_gpu, described=(first, second), dtype=dtype, shape=shape, is_plain=is_plain)
+        )
     loop = promotion.compute_dtype(dtype)
     if first.dtype is second.dtype is loop:
         return Plan(results, host=np.matmul)

@@ -7,8 +7,8 @@ from libc.stdint cimport uintptr_t
 from dlbridge._device cimport on_cuda
 from dlbridge._driver cimport Handle
 from dlbridge._dtype cimport DType
-from dlbridge._lookup cimport read_operand
-from dlbridge._tensor cimport Tensor, byte_count, summary
+from dlbridge._lookup cimport is_known_array, read_operand
+from dlbridge._tensor cimport Tensor, byte_count, recycle_all, summary
 from dlbridge.kernels._launch cimport Geometry, Schedule, Value, as_scalar, pack_scalar, schedule
 
 import numpy
@@ -46,7 +46,7 @@ cdef class Slot:
             self.rank = -1 if self.number is None else KIND_RANKS[self.number.kind]
 
     cdef Tensor take_array(self, object array):
-        if as_scalar(array) is not None:
+        if not is_known_array(array) and as_scalar(array) is not None:
             raise TypeError(f"{self.label} needs an array, not the number {array!r}")
         cdef Tensor tensor = read_operand(array, self.is_const)
         if self.dtypes and tensor.dtype is not self.dtypes[0] and tensor.dtype not in self.dtypes:
@@ -254,6 +254,8 @@ cdef class Launcher:
         cdef Schedule plan = schedule(lead, kept)
         plan.launch(function, &self.geometry, addresses, kernel.name)
         plan.finish()
+        plan = lead = tensor = taken = None
+        recycle_all(kept)
 
 
 cdef int first_device(tuple arguments) except -1:

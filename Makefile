@@ -1,0 +1,65 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+# The CUDA major version of the NVIDIA driver, if there is one.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.* Version: *\([0-9]*\).*/\1/p')
+SOURCES := setup.py $(wildcard $(addprefix */*.,pyx pxd) bridge/*.h bridge/include/*.h)
+STAGED := build/staged
+
+.PHONY: demo test lint typecheck sanitize gpu-check generate
+
+demo: $(VENV)/demo $(VENV)/built
+	$(BIN)/dlbridge demo
+
+test: $(VENV)/dev $(VENV)/built
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: $(VENV)/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint $(wildcard */*.pyx */*.pxd tests/*/*.pyx)
+
+# mypy wants the packages nested as they are installed.
+typecheck: $(VENV)/dev $(VENV)/built
+	rm -rf $(STAGED)
+	$(BIN)/python setup.py --quiet build_py --build-lib $(STAGED)
+	MYPYPATH=$(STAGED) $(BIN)/mypy -p dlbridge
+	MYPYPATH=$(STAGED) $(BIN)/python -m mypy.stubtest dlbridge --mypy-config-file pyproject.toml --concise \
+		--allowlist tests/stubtest_allowlist.txt
+
+sanitize: $(VENV)/dev
+	PYTHON=$(BIN)/python sh tests/sanitize.sh
+
+# Uses what $(PYTHON) already has, and no network.
+gpu-check: export PYTHONPATH := $(CURDIR)/build/gpu-check
+gpu-check:
+	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "gpu-check needs a GPU and a CUDA build of torch"'
+	$(PYTHON) setup.py --quiet build --build-lib build/gpu-check
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 12 --dist worksteal -m cuda
+	$(PYTHON) -m dlbridge bench --device cuda --json build/gpu-check.json
+
+# Rewrites what is generated from the op table and the adapters.
+generate: $(VENV)/dev $(VENV)/built
+	$(BIN)/python tests/ops/test_ops_manual.py
+	$(BIN)/python tests/exchange/support_table.py
+	$(BIN)/python tests/packaging/op_stubs.py
+
+$(VENV)/base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) 'pip>=25.1' 'setuptools>=77' 'Cython>=3.1' 'numpy>=2.1.2'
+	$(PIP) --no-build-isolation --editable .
+	touch $@
+
+$(VENV)/demo: $(VENV)/base
+	$(PIP) --group demo $(if $(CUDA),--no-build-isolation --editable '.[cuda$(CUDA)]' cupy-cuda$(CUDA)x)
+	touch $@
+
+# NVRTC and CuPy are tested with no driver too.
+$(VENV)/dev: $(VENV)/base
+	$(PIP) --group dev --no-build-isolation --editable '.[cuda13,bench]'
+	touch $@
+
+$(VENV)/built: $(VENV)/base $(SOURCES)
+	$(BIN)/python setup.py --quiet build_ext --inplace
+	touch $@
