@@ -37,9 +37,12 @@ def is_array(operand: object) -> bool:
     return not (operand is None or isinstance(operand, numbers.Number | np.generic))
 
 
-def reads(op: Op, needed: Sequence[bool]) -> Sequence[int]:
+@functools.lru_cache(1024)
+def reads(op: Op, needed: tuple[bool, ...]) -> Sequence[int]:
     """Whose values the needed gradients depend on, as positions among the operands and then the result."""
-    return range(len(needed) + 1)
+    names = (*op.operands, "result")
+    by_operand = op.definition.gradient_reads or [names] * len(needed)
+    return sorted({names.index(name) for read, wanted in zip(by_operand, needed, strict=True) if wanted for name in read})
 
 
 def call_for_torch(op: Op, operands: Sequence[Any], parameters: Mapping[str, Any]) -> Any:

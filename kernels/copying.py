@@ -107,7 +107,7 @@ def _filled(x: Value, value: Value, dtype: object, name: str) -> Node:
     return _spread(cast(value, _dtype_like(x, dtype)), x.shape, _strides_like(x))
 
 
-@define("x", gradient=_pass_gradient, planner=_plan_copy)
+@define("x", gradient=_pass_gradient, reads=((),), planner=_plan_copy)
 def copy(x: Value, /, *, layout: str | None = None) -> Node:
     """A bit-exact copy of any dtype: in the axis order of x, or row-major ("C") or column-major ("F")."""
     x = array_operand(x, "copy")
@@ -119,7 +119,7 @@ def copy(x: Value, /, *, layout: str | None = None) -> Node:
     return _spread(cast(x, x.dtype), x.shape, dense_strides(x.shape, order))
 
 
-@define("x", gradient=_pass_gradient, planner=_plan_astype)
+@define("x", gradient=_pass_gradient, reads=((),), planner=_plan_astype)
 def astype(x: Value, dtype: object, /, *, copy: bool = True, device: object = None) -> Node:
     """x converted to a dtype. With copy=False, x itself if it has that dtype already."""
     return cast(array_operand(x, "astype"), as_dtype(dtype))

@@ -101,5 +101,6 @@ CROSS_ENTROPY = Definition(
     ("logits", "labels"),
     build=None,
     gradient=_gradient,
+    gradient_reads=(("logits", "labels"), ()),
     planner=_plan,
 )

@@ -13,6 +13,7 @@ from dlbridge.kernels.graph_plan import plan_graph
 from dlbridge.kernels.plan import Plan, Request
 
 Gradient = Callable[..., tuple[Callable[[], Any] | None, ...]]
+Reads = tuple[tuple[str, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class Definition:
     build: Callable[..., Node] | None
     gradient: Gradient | None = None
     planner: Callable[["Definition", Request], Plan] | None = None  # by default, the graph is planned
+    # For each operand, whose values its gradient reads, by name: "result" and operands. Only those are kept
+    # for the backward pass. By default, all of them.
+    gradient_reads: Reads | None = None
 
     def node(self, values: Sequence[Value | None], parameters: Mapping[str, Any]) -> Node:
         if self.build is None:
@@ -83,13 +87,14 @@ def define(
     *operands: str,
     gradient: Gradient | None = None,
     planner: Callable[[Definition, Request], Plan] | None = None,
+    reads: Reads | None = None,
 ) -> Callable[[Callable[..., Node]], Definition]:
     """States an op by the function that builds its node, which also gives the name, signature and summary."""
 
     def definition(build: Callable[..., Node]) -> Definition:
         summary = " ".join((build.__doc__ or "").split())
         name = build.__name__.lstrip("_")
-        return Definition(name, summary, bare_signature(build), operands, build, gradient, planner)
+        return Definition(name, summary, bare_signature(build), operands, build, gradient, planner, reads)
 
     return definition
 

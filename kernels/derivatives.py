@@ -1,7 +1,8 @@
 """Makes an elementwise op's gradient rule from its derivatives, each of which runs as one fused kernel."""
 
+import dis
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from dlbridge._dtype import DType
@@ -45,6 +46,22 @@ def traced_op(name: str, function: Callable[..., Any], arity: int) -> Op:
 def _widened(value: Value, dtype: DType) -> Node:
     dtype = promotion.compute_dtype(dtype)
     return value if isinstance(value, Node) and value.dtype is dtype else cast(value, dtype)
+
+
+def values_read(derivative: Derivative | None, operands: Sequence[str]) -> tuple[str, ...]:
+    """Which of the result and the operands a derivative mentions, so that an entry need not say it twice."""
+    if derivative is None:
+        return ()
+    code = derivative.__code__
+    loads = (each.argval for each in dis.get_instructions(code) if "FAST" in each.opname)
+    mentioned = {name for load in loads for name in (load if isinstance(load, tuple) else [load])}
+    mentioned.update(code.co_cellvars)
+    # Arguments past the named parameters are reached through *args, whose name comes next.
+    return tuple(
+        value
+        for position, value in enumerate(("result", *operands), 1)
+        if code.co_varnames[min(position, code.co_argcount)] in mentioned
+    )
 
 
 def gradient_rule(name: str, *derivatives: Derivative | None) -> Gradient:

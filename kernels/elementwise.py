@@ -7,7 +7,7 @@ from dlbridge._dtype import DType
 from dlbridge.kernels import graph, promotion
 from dlbridge.kernels.casting import cast
 from dlbridge.kernels.definition import Definition, positional_signature
-from dlbridge.kernels.derivatives import Derivative, gradient_rule
+from dlbridge.kernels.derivatives import Derivative, gradient_rule, values_read
 from dlbridge.kernels.graph import Function, Node, Number, Value
 
 INTEGERS = ("int", "uint")
@@ -64,4 +64,5 @@ def entry(
 
     operands = ("x1", "x2") if "{1}" in cuda else ("x",)
     gradient = gradient_rule(name, *derivatives) if derivatives else None
-    return Definition(name, summary, positional_signature(operands), operands, build, gradient)
+    reads = tuple(values_read(derivative, operands) for derivative in derivatives)
+    return Definition(name, summary, positional_signature(operands), operands, build, gradient, None, reads)

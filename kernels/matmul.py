@@ -133,5 +133,6 @@ MATMUL = Definition(
     ("x1", "x2"),
     build=None,
     gradient=_gradient,
+    gradient_reads=(("x2",), ("x1",)),
     planner=_plan,
 )

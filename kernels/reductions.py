@@ -72,9 +72,10 @@ def _gradient(derivative: Callable[..., Any]) -> Gradient:
 def _entry(
     name: str, summary: str, build: Callable[..., Node], derivative: Callable[..., Any] | None
 ) -> Definition:
-    return Definition(
-        name, summary, bare_signature(build), ("x",), build, derivative and _gradient(derivative)
-    )
+    # The derivatives of sum and mean take only the shape of x.
+    reads = ((),) if derivative in (_sum_derivative, _mean_derivative) else None
+    gradient = derivative and _gradient(derivative)
+    return Definition(name, summary, bare_signature(build), ("x",), build, gradient, gradient_reads=reads)
 
 
 def _accumulating(name: str, summary: str, reducer: Reducer, derivative: Callable[..., Any]) -> Definition:

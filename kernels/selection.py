@@ -43,7 +43,7 @@ def _clip_gradient(
     return _clip_rule(grad, result, x, -np.inf if low is None else low, np.inf if high is None else high)
 
 
-@define("condition", "x1", "x2", gradient=_where_gradient)
+@define("condition", "x1", "x2", gradient=_where_gradient, reads=(("condition",),) * 3)
 def where(condition: Value, x1: Value, x2: Value, /) -> Node:
     """x1 where the condition holds, else x2."""
     if (found := graph.common_dtype([condition])) is not promotion.BOOL:
@@ -53,7 +53,7 @@ def where(condition: Value, x1: Value, x2: Value, /) -> Node:
     return graph.apply(_SELECT, [condition, x1, x2], (promotion.BOOL, dtype, dtype, dtype), dtype)
 
 
-@define("x", "min", "max", gradient=_clip_gradient)
+@define("x", "min", "max", gradient=_clip_gradient, reads=(("x", "min", "max"),) * 3)
 def clip(x: Value, /, min: Value | None = None, max: Value | None = None) -> Node:
     """x limited to the range from min to max; None is no limit."""
     values = tuple(value for value in (x, min, max) if value is not None)
