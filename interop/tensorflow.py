@@ -57,6 +57,7 @@ class TensorFlowAdapter(Adapter):
 
     def build(self, tensor: Tensor) -> object:
         device = tensor.device
-        if device.type == "cuda" and device.index >= len(tf.config.list_logical_devices("GPU")):
+        # Given a device that it lacks, TensorFlow raises and then frees the struct twice.
+        if device.type == "cuda" and not 0 <= device.index < len(tf.config.list_logical_devices("GPU")):
             raise BufferError(f"TensorFlow has no device {device}; pass device='cpu' and copy=None")
         return _from_capsule(self.capsule(tensor))

@@ -7,8 +7,8 @@ PYTHON=$("${PYTHON:-python3}" -c 'import sys; print(sys.executable)')
 ROOT=$PWD/build/sanitize
 SANITIZE="-fsanitize=address,undefined -fno-sanitize-recover=all"
 
-# A copy of the sources keeps the generated C apart from the in-place build's. Its dates keep this incremental.
-rm -rf "$ROOT/source/bridge" "$ROOT/source/kernels" "$ROOT/source/interop" "$ROOT/source/benchmarks"
+# A copy of the sources keeps the generated C apart from the in-place build's. Only that C is reused.
+rm -rf "$ROOT/lib" "$ROOT/source/bridge" "$ROOT/source/kernels" "$ROOT/source/interop" "$ROOT/source/benchmarks"
 mkdir -p "$ROOT/source"
 tar -c --exclude='*.so' --exclude=__pycache__ setup.py pyproject.toml README.md bridge kernels interop benchmarks |
     tar -x -C "$ROOT/source"

@@ -6,7 +6,7 @@ import cupy
 import numpy as np
 import pytest
 import torch
-from dlpack_structs import CPU, CUDA_HOST, CUDA_MANAGED, OPENCL, ROCM, ROCM_HOST, HandBuilt, contents
+from dlpack_structs import CPU, CUDA, CUDA_HOST, CUDA_MANAGED, OPENCL, ROCM, ROCM_HOST, HandBuilt, contents
 
 import dlbridge as db
 
@@ -63,6 +63,16 @@ def test_host_memory_of_any_kind_is_shared_on_request(consumer, device, wanted):
     struct = HandBuilt((3,), device=device)
     tensor = db.from_dlpack(db.convert(struct, consumer, device=wanted))
     assert (tensor.__dlpack_device__(), tensor.data_ptr) == ((CPU, 0), struct.data)
+
+
+@pytest.mark.parametrize("consumer", ["jax", "tensorflow"])
+@pytest.mark.parametrize("index", [-1, 40])
+def test_gpu_that_the_consumer_lacks(consumer, index):
+    pytest.importorskip(consumer)
+    struct = HandBuilt((3,), device=(CUDA, index))
+    with pytest.raises(BufferError, match="device"):
+        db.convert(struct, consumer, stream=-1)
+    assert struct.deleted == 1
 
 
 def test_pinned_memory_keeps_its_label_until_asked():

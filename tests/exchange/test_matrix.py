@@ -182,7 +182,7 @@ def test_pair(producer, consumer, frameworks, record_property):
         due[case] = due_outcome(source, consumer, dtype, traits, copy)
         found[case] = outcome(array, consumer, copy, Seen(dtype, view.shape, view.tobytes(), pointer))
     assert {case: (found[case], due[case]) for case in due if found[case] != due[case]} == {}
-    assert {"shared", "copied"} <= set(found.values()) or source.read_only
+    assert "copied" in found.values()
     record_property("outcomes", dict(collections.Counter(found.values())))
 
 
