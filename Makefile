@@ -18,7 +18,7 @@ test: $(VENV)/dev $(VENV)/built
 lint: $(VENV)/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint $(wildcard */*.pyx */*.pxd tests/*/*.pyx)
+	PATH=$(BIN):$$PATH cython-lint $(wildcard */*.pyx */*.pxd tests/*/*.pyx)
 
 # mypy wants the packages nested as they are installed.
 typecheck: $(VENV)/dev $(VENV)/built

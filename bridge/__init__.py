@@ -10,9 +10,13 @@ __version__ = "0.1.0"
 registry.frameworks.update(
     numpy=registry.Framework("dlbridge.interop._numpy:NumPyAdapter", ("numpy",), "numpy"),
     torch=registry.Framework("dlbridge.interop._torch:TorchAdapter", ("torch",), "torch", has_streams=True),
-    cupy=registry.Framework("dlbridge.interop._cupy:CuPyAdapter", ("cupy",), "cupy-cuda13x", has_streams=True),
+    cupy=registry.Framework(
+        "dlbridge.interop._cupy:CuPyAdapter", ("cupy",), "cupy-cuda13x", has_streams=True
+    ),
     jax=registry.Framework("dlbridge.interop.jax:JaxAdapter", ("jax", "jaxlib"), "jax"),
-    tensorflow=registry.Framework("dlbridge.interop.tensorflow:TensorFlowAdapter", ("tensorflow",), "tensorflow"),
+    tensorflow=registry.Framework(
+        "dlbridge.interop.tensorflow:TensorFlowAdapter", ("tensorflow",), "tensorflow"
+    ),
     pyarrow=registry.Framework("dlbridge.interop.pyarrow:ArrowAdapter", ("pyarrow",), "pyarrow"),
 )
 registry.service_paths.update(
@@ -80,8 +84,8 @@ _LAZY_MODULES = {
 }
 
 __all__ = [
-    "Accepts", "Adapter", "CudaError", "DType", "Device", "Layout", "Tensor", "convert", "from_dlpack", "get_include",
-    "register", "require", "to_cupy", "to_jax", "to_numpy", "to_tensorflow", "to_torch", "trace",
+    "Accepts", "Adapter", "CudaError", "DType", "Device", "Layout", "Tensor", "convert", "from_dlpack",
+    "get_include", "register", "require", "to_cupy", "to_jax", "to_numpy", "to_tensorflow", "to_torch", "trace",
 ]  # fmt: skip
 
 

@@ -21,6 +21,8 @@ from dlbridge.dlpack cimport (
 
 import numpy
 
+import contextlib
+
 # The keywords that a producer's __dlpack__ understands.
 cdef enum:
     ALL_KEYWORDS, VERSION_AND_STREAM, STREAM_ONLY, NO_KEYWORDS
@@ -89,6 +91,17 @@ cdef class Adapter(Source):
     cpdef object allocate(self, Layout layout, object device):
         """Return a new array with this shape, element strides and dtype, or None to use dlbridge's memory."""
         return None
+
+    def using_stream(self, stream, device_id):
+        """For `wrap`: a context manager that makes `stream` current. By default the framework keeps its own."""
+        return contextlib.nullcontext()
+
+    def multiplies(self, dtype):
+        """Whether `matmul` can take two of the framework's CUDA arrays of this floating dtype."""
+        return False
+
+    def matmul(self, first, second):
+        raise NotImplementedError
 
     def record(self, op, operands, parameters):
         """Run an op whose operands need gradients."""

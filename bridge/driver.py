@@ -116,9 +116,18 @@ def is_pinned(pointer: int) -> bool:
     return bool(status == 0 and answer.value)
 
 
-def copy_between_devices(target: int, target_id: int, source: int, source_id: int, nbytes: int, stream: int) -> None:
+def copy_between_devices(
+    target: int, target_id: int, source: int, source_id: int, nbytes: int, stream: int
+) -> None:
     """Unlike cuMemcpyAsync, this needs no peer access for pooled memory. `stream` is the target's."""
-    arguments = target, _driver.primary_context(target_id), source, _driver.primary_context(source_id), nbytes, stream
+    arguments = (
+        target,
+        _driver.primary_context(target_id),
+        source,
+        _driver.primary_context(source_id),
+        nbytes,
+        stream,
+    )
     with on_device(target_id):
         call("cuMemcpyPeerAsync", *map(ctypes.c_uint64, arguments))
 

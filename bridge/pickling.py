@@ -18,7 +18,9 @@ def reduce(tensor: Tensor, protocol: int) -> tuple[Any, ...]:
         order = tuple(range(tensor.ndim))
     dense = tensor if tensor.is_compact_row_major else views.permute_dims(tensor, order)
     on_gpu = tensor.device.type in ("cuda", "cuda_managed")
-    if not dense.is_compact_row_major or not (tensor.device.type == "cpu" or tensor.device.type.endswith("_host")):
+    if not dense.is_compact_row_major or not (
+        tensor.device.type == "cpu" or tensor.device.type.endswith("_host")
+    ):
         dense = services["duplicate"](dense, "pickling", "cpu", order="C")
     payload = pickle.PickleBuffer(views.raw_bytes(dense))
     return restore_v1, (

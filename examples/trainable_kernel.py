@@ -10,7 +10,8 @@ __global__ void forward(const float* x, const float* slope, float* y, int n) {
     if (i < n) y[i] = x[i] > 0 ? x[i] : *slope * x[i];
 }
 
-__global__ void backward(const float* grad, const float* x, const float* slope, float* dx, float* dslope, int n) {
+__global__ void backward(const float* grad, const float* x, const float* slope,
+                         float* dx, float* dslope, int n) {
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i >= n) return;
     dx[i] = x[i] > 0 ? grad[i] : *slope * grad[i];

@@ -7,16 +7,88 @@ import numpy as np
 import tensorflow as tf
 import torch
 
+from dlbridge._device import Device
+from dlbridge._dtype import DType
 from dlbridge._tensor import Source, Tensor
 
-def from_dlpack(x: object, /, *, copy: bool | None = False, device: object = None, stream: object = None, allow_readonly: bool = False) -> Tensor: ...
-def to_torch(x: object, /, *, copy: bool | None = False, device: object = None, stream: object = None, allow_readonly: bool = False) -> torch.Tensor: ...
-def to_cupy(x: object, /, *, copy: bool | None = False, device: object = None, stream: object = None, allow_readonly: bool = False) -> cupy.ndarray: ...
-def to_numpy(x: object, /, *, copy: bool | None = False, device: object = None, stream: object = None, allow_readonly: bool = False) -> np.ndarray[Any, Any]: ...
-def to_jax(x: object, /, *, copy: bool | None = False, device: object = None, stream: object = None, allow_readonly: bool = False) -> jax.Array: ...
-def to_tensorflow(x: object, /, *, copy: bool | None = False, device: object = None, stream: object = None, allow_readonly: bool = False) -> tf.Tensor: ...
-def convert(x: object, /, framework: str | None = None, *, like: object = None, copy: bool | None = False, device: object = None, stream: object = None, allow_readonly: bool = False) -> Any: ...
-def require(x: object, /, *, dtype: object = None, shape: Sequence[int | None] | None = None, device: object = None, layout: Literal["C", "F"] | None = None, writable: bool = False, copy: bool | None = False, stream: object = None) -> Tensor: ...
+def from_dlpack(
+    x: object,
+    /,
+    *,
+    copy: bool | None = False,
+    device: object = None,
+    stream: object = None,
+    allow_readonly: bool = False,
+) -> Tensor: ...
+def to_torch(
+    x: object,
+    /,
+    *,
+    copy: bool | None = False,
+    device: object = None,
+    stream: object = None,
+    allow_readonly: bool = False,
+) -> torch.Tensor: ...
+def to_cupy(
+    x: object,
+    /,
+    *,
+    copy: bool | None = False,
+    device: object = None,
+    stream: object = None,
+    allow_readonly: bool = False,
+) -> cupy.ndarray: ...
+def to_numpy(
+    x: object,
+    /,
+    *,
+    copy: bool | None = False,
+    device: object = None,
+    stream: object = None,
+    allow_readonly: bool = False,
+) -> np.ndarray[Any, Any]: ...
+def to_jax(
+    x: object,
+    /,
+    *,
+    copy: bool | None = False,
+    device: object = None,
+    stream: object = None,
+    allow_readonly: bool = False,
+) -> jax.Array: ...
+def to_tensorflow(
+    x: object,
+    /,
+    *,
+    copy: bool | None = False,
+    device: object = None,
+    stream: object = None,
+    allow_readonly: bool = False,
+) -> tf.Tensor: ...
+def convert(
+    x: object,
+    /,
+    framework: str | None = None,
+    *,
+    like: object = None,
+    copy: bool | None = False,
+    device: object = None,
+    stream: object = None,
+    allow_readonly: bool = False,
+) -> Any: ...
+def require(
+    x: object,
+    /,
+    *,
+    dtype: object = None,
+    shape: Sequence[int | None] | None = None,
+    device: object = None,
+    layout: Literal["C", "F"] | None = None,
+    writable: bool = False,
+    copy: bool | None = False,
+    stream: object = None,
+) -> Tensor: ...
 def own_array(tensor: Tensor) -> Any: ...
+def outline(array: object) -> tuple[tuple[int, ...], DType, Device]: ...
 def may_overlap(first: object, second: object) -> bool: ...
 def framework_of(array: object) -> Source: ...

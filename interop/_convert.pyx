@@ -112,6 +112,12 @@ def own_array(Tensor tensor not None):
     return tensor.origin if same_view(current, tensor) and current.dtype is tensor.dtype else None
 
 
+def outline(array):
+    """The shape, dtype and device of any operand."""
+    cdef Tensor tensor = read_operand(array, True)
+    return tensor.shape, tensor.dtype, tensor.device
+
+
 def may_overlap(first, second):
     return ranges_overlap(read_operand(first, True), read_operand(second, True))
 

@@ -7,13 +7,14 @@ import torch
 
 from dlbridge._dtype import DType, as_dtype
 from dlbridge._lookup import adapter_named
-from dlbridge.interop._convert import may_overlap, to_torch
+from dlbridge.interop._convert import may_overlap, outline, to_torch
 from dlbridge.interop.torch_gradients import Outline, backpropagate, call_for_torch, is_array, reads
 from dlbridge.interop.wrapping import Wrapped, arrays_in, map_arrays
 from dlbridge.kernels._dispatch import Op
 from dlbridge.kernels.definition import Definition
 from dlbridge.kernels.namespace import xp
 from dlbridge.kernels.symbols import ArraySymbol, Traced
+from dlbridge.kernels.tapes import tape_of
 
 
 def _refuse_second_derivative() -> None:
@@ -43,7 +44,7 @@ class _OpNode(torch.autograd.Function):
         ctx.op, ctx.parameters = op, parameters
         ctx.saved_positions = [each for each in reads(op, ctx.needs_input_grad[2:]) if is_array(values[each])]
         ctx.save_for_backward(*(_for_backward(values[position]) for position in ctx.saved_positions))
-        ctx.outlines = [Outline.of(value) if is_array(value) else value for value in values]
+        ctx.outlines = [Outline(*outline(value)) if is_array(value) else value for value in values]
         return result
 
     @staticmethod
@@ -53,16 +54,25 @@ class _OpNode(torch.autograd.Function):
         for position, saved in zip(ctx.saved_positions, ctx.saved_tensors, strict=True):
             values[position] = saved
         *operands, result = values
-        return None, None, *backpropagate(ctx.op, operands, ctx.parameters, result, grad, ctx.needs_input_grad[2:])
+        return (
+            None,
+            None,
+            *backpropagate(ctx.op, operands, ctx.parameters, result, grad, ctx.needs_input_grad[2:]),
+        )
 
 
 class Stepwise(Traced):
-    """An argument of a fused function that needs a gradient: each op on it runs at once and joins the graph."""
+    """An argument of a fused function whose gradient is not one kernel: each op on it joins the graph."""
 
     why_no_value = ArraySymbol.why_no_value
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor, self.shape, self.ndim, self.size = tensor, tuple(tensor.shape), tensor.ndim, tensor.numel()
+        self.tensor, self.shape, self.ndim, self.size = (
+            tensor,
+            tuple(tensor.shape),
+            tensor.ndim,
+            tensor.numel(),
+        )
 
     @property
     def dtype(self) -> DType | str:
@@ -76,6 +86,11 @@ class Stepwise(Traced):
 
 
 def _record_fused(op: Op, operands: Sequence[Any], parameters: Mapping[str, Any]) -> Any:
+    needed = tuple(isinstance(operand, torch.Tensor) and operand.requires_grad for operand in operands)
+    with torch.no_grad():
+        tape = tape_of(op.definition, operands, parameters)
+    if tape is not None:
+        return _OpNode.apply(tape.op_for(needed), {}, *operands)
     arguments = [Stepwise(_for_backward(operand)) if is_array(operand) else operand for operand in operands]
     returned = op.definition.inline(arguments, parameters)
     return tuple(each.tensor for each in returned) if isinstance(returned, tuple | list) else returned.tensor
@@ -123,7 +138,11 @@ class _WrappedNode(torch.autograd.Function):
         compact = [xp.copy(grad, layout="C") for grad in grads]
         args, kwargs = _refilled(ctx.call, inputs)
         returned = wrapped.run(
-            wrapped.backward, (_refilled(ctx.result, compact), *args), kwargs, compact[0], adapter_named("torch")
+            wrapped.backward,
+            (_refilled(ctx.result, compact), *args),
+            kwargs,
+            compact[0],
+            adapter_named("torch"),
         )
         gradients = list(returned) if isinstance(returned, tuple | list) else [returned]
         if len(gradients) != len(inputs):
@@ -132,9 +151,14 @@ class _WrappedNode(torch.autograd.Function):
                 "return one for each, in order, with None where there is none"
             )
         # Copies again: torch adds into a gradient that it believes to be the only user of its memory.
-        return None, None, None, *(
-            xp.copy(gradient) if needed and gradient is not None else None
-            for gradient, needed in zip(gradients, ctx.needs_input_grad[3:], strict=True)
+        return (
+            None,
+            None,
+            None,
+            *(
+                xp.copy(gradient) if needed and gradient is not None else None
+                for gradient, needed in zip(gradients, ctx.needs_input_grad[3:], strict=True)
+            ),
         )
 
 

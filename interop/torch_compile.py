@@ -30,7 +30,9 @@ def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if any(isinstance(value, Stepwise) for value in arguments.values()):
         if is_fused:
             return op.definition.function(*args, **kwargs)
-        unwrapped = {name: value.tensor if isinstance(value, Stepwise) else value for name, value in arguments.items()}
+        unwrapped = {
+            name: value.tensor if isinstance(value, Stepwise) else value for name, value in arguments.items()
+        }
         return Stepwise(_call_by_name(op, unwrapped))
     if torch.is_grad_enabled() and any(
         isinstance(value, torch.Tensor) and value.requires_grad for value in (*arguments.values(), out)
@@ -38,8 +40,14 @@ def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if out is not None:
             raise ValueError(f"{op.__name__} cannot record a gradient with out=; drop out=")
         if is_fused:
-            returned = op.definition.function(*map(_stepwise, args), **{k: _stepwise(v) for k, v in kwargs.items()})
-            return tuple(each.tensor for each in returned) if isinstance(returned, tuple | list) else returned.tensor
+            returned = op.definition.function(
+                *map(_stepwise, args), **{k: _stepwise(v) for k, v in kwargs.items()}
+            )
+            return (
+                tuple(each.tensor for each in returned)
+                if isinstance(returned, tuple | list)
+                else returned.tensor
+            )
     result = _call_by_name(op, arguments)
     if out is None:
         return result
@@ -112,7 +120,9 @@ def _bind(text: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> tuple[Op
     op, sources = by_token[token], {"tensor": iter(tensors), "number": iter(numbers)}
     given = {name: next(sources[kind]) if kind in sources else constant for name, kind, constant in places}
     parameters = op.__signature__.parameters
-    arguments = {name: each.default for name, each in parameters.items() if each.default is not each.empty} | given
+    arguments = {
+        name: each.default for name, each in parameters.items() if each.default is not each.empty
+    } | given
     if arguments.keys() != parameters.keys():
         raise TypeError(f"{op.__name__}{op.__signature__} cannot be called with {', '.join(given)}")
     del arguments["out"]
@@ -171,14 +181,18 @@ def _(text: str, tensors: list[torch.Tensor], numbers: list[Number]) -> list[tor
 
     def fake(array: Any) -> torch.Tensor:
         shape, dtype = [real_extent(extent) for extent in array.shape], getattr(torch, array.dtype.name)
-        return torch.empty_permuted(shape, _outermost_first(array.strides), dtype=dtype, device=tensors[0].device)
+        return torch.empty_permuted(
+            shape, _outermost_first(array.strides), dtype=dtype, device=tensors[0].device
+        )
 
     op, operands, parameters = _bind(text, list(map(stand_in, tensors)), list(map(_example, numbers)))
     try:
         returned = op.invoke(operands, parameters)
     except ValueError as error:
         shapes = [tuple(tensor.shape) for tensor in tensors]
-        raise ValueError(f"{op.__name__} refuses shapes {shapes}; on small arrays like them, {error}") from None
+        raise ValueError(
+            f"{op.__name__} refuses shapes {shapes}; on small arrays like them, {error}"
+        ) from None
     return _with_marker(tuple(map(fake, returned)) if isinstance(returned, tuple) else fake(returned))
 
 
@@ -193,7 +207,9 @@ def _gradients(
     with torch.no_grad():
         found = backpropagate(op, operands, parameters, result, grad, by_operand)
         compact = [
-            torch.zeros_like(operand, memory_format=torch.contiguous_format) if gradient is None else gradient.contiguous()
+            torch.zeros_like(operand, memory_format=torch.contiguous_format)
+            if gradient is None
+            else gradient.contiguous()
             for operand, gradient, wanted in zip(operands, found, by_operand, strict=True)
             if wanted
         ]
@@ -201,7 +217,9 @@ def _gradients(
 
 
 @_gradients.register_fake
-def _(text: str, tensors: list[torch.Tensor], numbers: Any, result: Any, grad: Any, needed: list[bool]) -> Any:
+def _(
+    text: str, tensors: list[torch.Tensor], numbers: Any, result: Any, grad: Any, needed: list[bool]
+) -> Any:
     return [tensor.new_empty(tensor.shape) for tensor, wanted in zip(tensors, needed, strict=True) if wanted]
 
 

@@ -1,21 +1,23 @@
 """The gradients of one op call, as torch tensors. Eager autograd and torch.compile both come here."""
 
 import functools
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from dlbridge._device import Device, as_device
-from dlbridge._dtype import DType, as_dtype
+from dlbridge._device import Device
+from dlbridge._dtype import DType
 from dlbridge._tensor import Tensor
 from dlbridge.interop._convert import from_dlpack, own_array, to_torch
 from dlbridge.kernels._dispatch import Op
 from dlbridge.kernels.namespace import xp
 from dlbridge.kernels.placement import options
+from dlbridge.kernels.tapes import as_gradient_of
 from dlbridge.views import broadcast_to
+
+_SCALARS = (int, float, complex, np.generic)
 
 
 class Outline(NamedTuple):
@@ -25,24 +27,23 @@ class Outline(NamedTuple):
     dtype: DType
     device: Device
 
-    @classmethod
-    def of(cls, array: Any) -> "Outline":
-        if isinstance(array, torch.Tensor):
-            return cls(tuple(array.shape), as_dtype(array.dtype), as_device(array.device))
-        handle = from_dlpack(array, copy=None)
-        return cls(handle.shape, handle.dtype, handle.device)
-
 
 def is_array(operand: object) -> bool:
-    return not (operand is None or isinstance(operand, numbers.Number | np.generic))
+    return operand is not None and not isinstance(operand, _SCALARS)
 
 
-@functools.lru_cache(1024)
 def reads(op: Op, needed: tuple[bool, ...]) -> Sequence[int]:
     """Whose values the needed gradients depend on, as positions among the operands and then the result."""
     names = (*op.operands, "result")
     by_operand = op.definition.gradient_reads or [names] * len(needed)
-    return sorted({names.index(name) for read, wanted in zip(by_operand, needed, strict=True) if wanted for name in read})
+    return sorted(
+        {
+            names.index(name)
+            for read, wanted in zip(by_operand, needed, strict=True)
+            if wanted
+            for name in read
+        }
+    )
 
 
 def call_for_torch(op: Op, operands: Sequence[Any], parameters: Mapping[str, Any]) -> Any:
@@ -57,7 +58,9 @@ def call_for_torch(op: Op, operands: Sequence[Any], parameters: Mapping[str, Any
 @functools.cache
 def _any_element(dtype: DType, device: Device) -> Tensor:
     """For the values that a gradient rule is given but does not read."""
-    return from_dlpack(torch.empty_strided((), (), dtype=getattr(torch, dtype.name), device=torch.device(str(device))))
+    return from_dlpack(
+        torch.empty_strided((), (), dtype=getattr(torch, dtype.name), device=torch.device(str(device)))
+    )
 
 
 def _handle(value: Any) -> Any:
@@ -68,14 +71,11 @@ def _handle(value: Any) -> Any:
 
 def _fitted(gradient: Tensor, operand: Tensor) -> torch.Tensor:
     """Undo the op's broadcasting, promotion and placement."""
-    if gradient.dtype.kind == "complex" and operand.dtype.kind != "complex":
-        gradient = xp.real(gradient)
     if gradient.shape != operand.shape:
         added = gradient.ndim - operand.ndim
         repeated = [added + axis for axis, extent in enumerate(operand.shape) if extent == 1]
         gradient = xp.sum(gradient, axis=(*range(added), *repeated)).reshape(operand.shape)
-    if gradient.dtype is not operand.dtype:
-        gradient = xp.astype(gradient, operand.dtype)
+    gradient = as_gradient_of(gradient, operand.dtype)
     if gradient.device is not operand.device:
         return to_torch(gradient, device=operand.device, copy=True)
     # A view would reach torch as a tensor that seems to own its memory, and torch adds into those in place.

@@ -17,7 +17,12 @@ class Wrapped:
     def copy(self) -> bool | None: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
     def run(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], lead: object, caller: Adapter
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        lead: object,
+        caller: Adapter,
     ) -> Any: ...
 
 def wrap(

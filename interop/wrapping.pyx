@@ -183,12 +183,8 @@ cdef class Wrapped:
         cdef Stream stream
         try:
             stream = stream_of(tensor)
-            # An immutable caller has no stream of its own, and a framework may be unable to change its.
-            if (
-                same_stream(stream, target.stream_on(device_id))
-                or adapter_for(lead).immutable
-                or not hasattr(target, "using_stream")
-            ):
+            # An immutable caller has no stream of its own.
+            if same_stream(stream, target.stream_on(device_id)) or adapter_for(lead).immutable:
                 return self.convert_and_call(function, args, kwargs, target, caller)
             with on_stream(target, stream, device_id):
                 return self.convert_and_call(function, args, kwargs, target, caller)

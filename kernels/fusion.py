@@ -36,6 +36,10 @@ class Fused:
             raise ValueError(f"static names {unknown}, but {self.name} has the parameters {list(parameters)}")
         self.operands = tuple(name for name in parameters if name not in static)
         self.captures = Captures(function)
+        self.taping: Op | None = None  # made by tapes.py, once a gradient is needed
+
+    def op(self) -> Op:
+        return Op(self.name, with_out(self.signature), self.operands, self.plan, self)
 
     def inline(self, operands: Sequence[Any], parameters: Mapping[str, Any]) -> Any:
         """Run the Python function itself."""
@@ -44,7 +48,7 @@ class Fused:
 
     def plan(self, request: Request) -> Plan:
         self.captures.add(tuple(request.parameters.values()))
-        trace = _Trace(self, request.operands, request.parameters)
+        trace = Trace(self, request.operands, request.parameters)
         if not trace.derived:
             return trace.plan(request)
 
@@ -52,7 +56,7 @@ class Fused:
         def plan_inner(inner_request: Request) -> Plan:
             # They differ if `out` overlaps an operand, which is then copied.
             operands = inner_request.operands[: len(self.operands)]
-            current = trace if operands == request.operands else _Trace(self, operands, request.parameters)
+            current = trace if operands == request.operands else Trace(self, operands, request.parameters)
             return current.plan(inner_request)
 
         formulas = [formula for formula, _ in trace.derived]
@@ -63,7 +67,7 @@ class Fused:
         )
 
 
-class _Trace:
+class Trace:
     """One run of a function on stand-ins."""
 
     def __init__(self, fused: Fused, operands: Sequence[Operand], parameters: Mapping[str, Any]) -> None:
@@ -73,7 +77,8 @@ class _Trace:
         self._loads: set[Node] = set()
         # The scalars that need a slot beyond the operands: computed ones, and second dtypes of an argument.
         self.derived: list[tuple[Formula, Scalar]] = []
-        returned = fused.inline([self._symbol(*each) for each in enumerate(operands)], parameters)
+        self.arguments = [self._symbol(*each) for each in enumerate(operands)]
+        self.returned = returned = fused.inline(self.arguments, parameters)
         self._returns_tuple = isinstance(returned, tuple | list)
         self._results: list[Node] = []
         for value in (returned or [None]) if self._returns_tuple else [returned]:
@@ -136,7 +141,7 @@ def fuse(function: Callable[..., Any] | None = None, /, *, static: Sequence[str]
     if function is None:
         return functools.partial(fuse, static=static)
     fused = Fused(function, [static] if isinstance(static, str) else static)
-    op = Op(fused.name, with_out(fused.signature), fused.operands, fused.plan, fused)
+    op = fused.op()
     functools.update_wrapper(op, function, updated=())
     op.watch(fused.captures.unchanged)
     return op

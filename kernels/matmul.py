@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlbridge import registry
+from dlbridge._adapter import Adapter
 from dlbridge._dtype import DType
 from dlbridge._lookup import adapter_named, adapter_of
 from dlbridge._tensor import Tensor
@@ -45,7 +46,7 @@ def _as_matrices(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
 def _engines(frameworks: list[Any]) -> Iterator[Any]:
     """Adapters that can multiply: the operands' own, then those already imported, then those installed."""
-    yield from (framework for framework in frameworks if hasattr(framework, "matmul"))
+    yield from (framework for framework in frameworks if isinstance(framework, Adapter))
     names = [name for name, framework in registry.frameworks.items() if framework.has_streams]
     yield from (adapter_named(name) for name in names if name in sys.modules)
     yield from (adapter_named(name) for name in names if importlib.util.find_spec(name))
@@ -58,7 +59,11 @@ def _sum_of_products() -> Any:
     @fuse
     def integer_matmul(rows: Any, columns: Any) -> Any:
         products = rows * columns
-        return xp.any(products, axis=-2) if products.dtype == "bool" else xp.sum(products, axis=-2, dtype=products.dtype)
+        return (
+            xp.any(products, axis=-2)
+            if products.dtype == "bool"
+            else xp.sum(products, axis=-2, dtype=products.dtype)
+        )
 
     return integer_matmul
 
@@ -68,16 +73,35 @@ def _by_cublas(operands: list[Any], dtype: DType, lead: Any) -> Any:
     for engine in _engines([conversion.framework_of(array) for array in (lead, *operands)]):
         if engine.multiplies(dtype):
             return engine.matmul(
-                *(conversion.convert(array, engine.name, copy=None, allow_readonly=True) for array in operands)
+                *(
+                    conversion.convert(array, engine.name, copy=None, allow_readonly=True)
+                    for array in operands
+                )
             )
     if dtype is promotion.BFLOAT16:
-        return xp.astype(_by_cublas([xp.astype(x, "float32") for x in operands], promotion.FLOAT32, lead), dtype)
+        return xp.astype(
+            _by_cublas([xp.astype(x, "float32") for x in operands], promotion.FLOAT32, lead), dtype
+        )
     raise ImportError("matmul on the GPU uses the cuBLAS of torch or CuPy; install one of them")
 
 
-def _on_gpu(first: Any, second: Any, *, out: Any, described: tuple[Array, ...], dtype: DType, shape: Shape, is_plain: bool) -> Any:
+def _on_gpu(
+    first: Any,
+    second: Any,
+    *,
+    out: Any,
+    described: tuple[Array, ...],
+    dtype: DType,
+    shape: Shape,
+    is_plain: bool,
+) -> Any:
     own = adapter_of(first)
-    if is_plain and out is None and type(first) is type(second) and hasattr(own, "matmul") and own.multiplies(dtype):
+    if (
+        is_plain
+        and out is None
+        and type(first) is type(second)
+        and own.multiplies(dtype)
+    ):
         return own.matmul(first, second)
     conversion = services["conversion"]
     lead = first if out is None else out
@@ -92,7 +116,11 @@ def _on_gpu(first: Any, second: Any, *, out: Any, described: tuple[Array, ...], 
         product = _sum_of_products()(rows[..., None], columns[..., None, :, :]).reshape(shape)
     if out is not None:
         return xp.copy(product, out=out)
-    return product if adapter_of(product) is adapter_of(lead) else conversion.convert(product, like=lead, copy=None)
+    return (
+        product
+        if adapter_of(product) is adapter_of(lead)
+        else conversion.convert(product, like=lead, copy=None)
+    )
 
 
 def _plan(_: Definition, request: Request) -> Plan:
@@ -104,7 +132,9 @@ def _plan(_: Definition, request: Request) -> Plan:
     if request.device_id is not None:
         is_plain = first.dtype is second.dtype and dtype.kind in ("float", "complex")
         return Plan(
-            composite=functools.partial(_on_gpu, described=(first, second), dtype=dtype, shape=shape, is_plain=is_plain)
+            composite=functools.partial(
+                _on_gpu, described=(first, second), dtype=dtype, shape=shape, is_plain=is_plain
+            )
         )
     loop = promotion.compute_dtype(dtype)
     if first.dtype is second.dtype is loop:

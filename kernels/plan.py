@@ -1,7 +1,7 @@
 """What a planner is told about a call, and what it answers.
 
 An `Op` calls its planner once per signature and replays the answer from compiled code, so a plan may depend
-on nothing but the `Request`. Slots number a call's values: the operands, then the results, then the workspace.
+on nothing but the `Request`. Slots number a call's values: the operands, the results, the workspace.
 """
 
 from collections.abc import Callable, Mapping, Sequence

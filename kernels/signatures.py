@@ -38,7 +38,9 @@ class Compiled(NamedTuple):
 
 
 def check_name(name: str) -> None:
-    depths = [name.count("<", 0, end) - name.count(">", 0, end) for end in range(name.find("<") + 1, len(name))]
+    depths = [
+        name.count("<", 0, end) - name.count(">", 0, end) for end in range(name.find("<") + 1, len(name))
+    ]
     if not _NAME.fullmatch(name) or name.count("<") != name.count(">") or ("<" in name and min(depths) < 1):
         raise ValueError(f"{name!r} is not a kernel's name; pass one like 'scale' or 'ns::scale<float, 4>'")
 
@@ -49,7 +51,7 @@ def _decode(code: int) -> Parameter:
     dtypes = tuple(as_dtype(pattern.format(8 * lane_bytes)) for pattern in _KINDS[kind])
     if dtypes and nbytes > lane_bytes:  # float4 and its like, or a struct that starts like one
         text = f"{dtypes[0]} x {nbytes // lane_bytes}"
-        if dtypes[0] in ("float32", "float64"):
+        if dtypes[0].name in ("float32", "float64"):
             dtypes += (as_dtype(f"complex{16 * lane_bytes}"),)
         if is_pointer:
             dtypes += (as_dtype("uint8"),)
@@ -72,10 +74,14 @@ def compile_kernel(source: str, name: str, options: tuple[str, ...], architectur
             log = f"the source has no single __global__ function {name}; a template needs its <arguments>"
         raise compiler.CompileError(f"cannot compile kernel {name}:\n{log.rstrip()}") from None
     symbol, encoded = binary.lowered_names
-    return Compiled(binary.cubin, symbol, tuple(_decode(int(code)) for code in re.findall(r"Lx(\d+)E", encoded)))
+    return Compiled(
+        binary.cubin, symbol, tuple(_decode(int(code)) for code in re.findall(r"Lx(\d+)E", encoded))
+    )
 
 
 @functools.cache
-def load_kernel(source: str, name: str, options: tuple[str, ...], device_id: int) -> tuple[int, tuple[Parameter, ...]]:
+def load_kernel(
+    source: str, name: str, options: tuple[str, ...], device_id: int
+) -> tuple[int, tuple[Parameter, ...]]:
     compiled = compile_kernel(source, name, options, driver.properties(device_id).architecture)
     return driver.load_function(compiled.cubin, compiled.symbol, device_id), compiled.parameters

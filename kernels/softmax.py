@@ -69,7 +69,14 @@ def _log_softmax_gradient(grad: Any, result: Any, x: Any, axis: int = -1) -> tup
 
 SOFTMAX = tuple(
     Definition(
-        name, summary, _SIGNATURE, ("x",), None, gradient, functools.partial(_plan, logarithm=logarithm), (("result",),)
+        name,
+        summary,
+        _SIGNATURE,
+        ("x",),
+        None,
+        gradient,
+        functools.partial(_plan, logarithm=logarithm),
+        (("result",),),
     )
     for name, summary, gradient, logarithm in (
         ("softmax", "exp(x) scaled to sum to 1 along an axis.", _softmax_gradient, False),

@@ -1,9 +1,10 @@
 """Stand-ins for the arguments of a function that is being traced into an expression graph."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from dlbridge.kernels.shapes import Shape
 Formula = Callable[[Sequence[Any]], Any]
 
 _SCALAR_TYPES: tuple[type[Any], ...] = (bool, int, float, complex)
+_calls = itertools.count()
 # Python's operators, by the name of their special method, and the ops that they stand for.
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "abs", "invert": "bitwise_invert"}
 _COMPARISONS = {
@@ -46,6 +48,15 @@ _BINARY = {
 }
 
 
+class Call(NamedTuple):
+    """The op call that made a stand-in."""
+
+    number: int  # later calls have higher ones
+    op: Op
+    operands: tuple[Any, ...]
+    parameters: Mapping[str, Any]
+
+
 class Traced(Symbol):
     """What all stand-ins share: ops and operators record a node, and there is no value to read."""
 
@@ -70,7 +81,9 @@ class Traced(Symbol):
                 f"{op.__name__} follows a reduction, but reductions must come last in a fused function; "
                 "return the reduction and continue outside"
             )
-        return ArraySymbol(op.definition.node(values, parameters))
+        return ArraySymbol(
+            op.definition.node(values, parameters), Call(next(_calls), op, operands, parameters)
+        )
 
     def __bool__(self, *_: object) -> NoReturn:
         raise TypeError(self.why_no_value)
@@ -84,8 +97,8 @@ class ArraySymbol(Traced):
         "exist; select with where(condition, a, b)"
     )
 
-    def __init__(self, node: Node) -> None:
-        self.node = node
+    def __init__(self, node: Node, call: Call | None = None) -> None:
+        self.node, self.call = node, call
 
     @property
     def shape(self) -> Shape:

@@ -37,7 +37,10 @@ def client(tmp_path_factory):
     folder = tmp_path_factory.mktemp("client")
     (folder / "dlbridge").symlink_to(Path(db.__file__).parent)  # where an installed package's .pxd files are
     source, library = folder / "api_client.c", folder / "api_client.so"
-    subprocess.run([sys.executable, "-m", "cython", "-3", "-I", folder, "-o", source, HERE / "api_client.pyx"], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "cython", "-3", "-I", folder, "-o", source, HERE / "api_client.pyx"],
+        check=True,
+    )
     subprocess.run(["gcc", "-shared", "-fPIC", *INCLUDES, source, "-o", library], check=True)
     return load(library)
 
@@ -66,8 +69,15 @@ def test_the_example_takes_views_and_refuses_the_rest(running_total):
 @pytest.mark.parametrize("headers", [("dlbridge.h", "ATen/dlpack.h"), ("ATen/dlpack.h", "dlbridge.h")])
 def test_the_header_sits_beside_the_upstream_one(language, headers):
     source = "".join(f"#include <{header}>\n" for header in ("Python.h", *headers))
-    source += "DLBridgeView view; DLManagedTensor managed; int last = kDLFloat4_e2m1fn | DLPACK_FLAG_BITMASK_IS_COPIED;"
-    options = ["-fsyntax-only", "-Wall", "-Wextra", "-Werror", f"-I{Path(torch.__file__).with_name('include')}"]
+    source += "DLBridgeView view; DLManagedTensor managed;"
+    source += "int last = kDLFloat4_e2m1fn | DLPACK_FLAG_BITMASK_IS_COPIED;"
+    options = [
+        "-fsyntax-only",
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        f"-I{Path(torch.__file__).with_name('include')}",
+    ]
     subprocess.run(["gcc", *options, *INCLUDES, "-x", language, "-"], input=source, text=True, check=True)
 
 

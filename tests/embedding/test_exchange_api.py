@@ -13,7 +13,9 @@ import dlbridge as db
 get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-TABLE = (ctypes.c_void_p * 7).from_address(get_pointer(db.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api"))
+TABLE = (ctypes.c_void_p * 7).from_address(
+    get_pointer(db.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+)
 SetError = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_char_p)
 address = ctypes.c_void_p
 # Consumers call the allocator without the GIL.

@@ -46,7 +46,11 @@ def test_dense_host_memory_travels_out_of_band_with_no_copy(layout, writable):
     stream, buffers = out_of_band(tensor)
     restored = pickle.loads(stream, buffers=buffers)
     assert len(stream) < 300
-    assert (restored.data_ptr, restored.strides, restored.readonly) == (tensor.data_ptr, tensor.strides, not writable)
+    assert (restored.data_ptr, restored.strides, restored.readonly) == (
+        tensor.data_ptr,
+        tensor.strides,
+        not writable,
+    )
 
 
 def test_a_received_buffer_may_be_immutable_and_misaligned():
@@ -73,7 +77,9 @@ def test_cuda_data_travels_by_value(cuda, layout):
     values = LAYOUTS[layout](BASE.astype(np.float32))
     tensor = db.from_dlpack(cuda.cupy(values))
     stream = pickle.dumps(tensor)
-    assert all(argument != tensor.data_ptr or not tensor.size for _, argument, _ in pickletools.genops(stream))
+    assert all(
+        argument != tensor.data_ptr or not tensor.size for _, argument, _ in pickletools.genops(stream)
+    )
     restored = pickle.loads(stream)
     assert restored.device == "cuda:0"
     np.testing.assert_array_equal(cuda.read(restored), values, strict=True)

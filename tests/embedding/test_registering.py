@@ -57,7 +57,9 @@ def test_an_entry_point_needs_no_call(tmp_path):
     information = tmp_path / "strict_bridge-1.dist-info"
     information.mkdir()
     (information / "METADATA").write_text("Name: strict-bridge\nVersion: 1\n")
-    (information / "entry_points.txt").write_text("[dlbridge.adapters]\narray_api_strict = strict_bridge:StrictAdapter\n")
+    (information / "entry_points.txt").write_text(
+        "[dlbridge.adapters]\narray_api_strict = strict_bridge:StrictAdapter\n"
+    )
     assert "array_api_strict has no float16" in run(CHECKS, tmp_path)
 
 
@@ -73,7 +75,10 @@ def test_an_adapter_may_allocate_and_delegate_its_reads(tmp_path):
         owns = lambda self, cls: cls is Box
         read = lambda self, array, consumer: self.from_buffer(array.inner)
         build = lambda self, tensor: Box(db.to_numpy(tensor))
-        allocate = lambda self, layout, device: made.append(Box(np.empty(layout.shape, layout.dtype.numpy))) or made[-1]
+
+        def allocate(self, layout, device):
+            made.append(Box(np.empty(layout.shape, layout.dtype.numpy)))
+            return made[-1]
 
     made = []
     db.register(BoxAdapter("box", db.Accepts()))

@@ -71,7 +71,9 @@ def test_a_git_url(tmp_path):
 
 
 def test_import_loads_no_framework_and_no_cuda_library(tmp_path):
-    program = "import sys, numpy; before = set(sys.modules); import dlbridge; print(*set(sys.modules) - before)"
+    program = (
+        "import sys, numpy; before = set(sys.modules); import dlbridge; print(*set(sys.modules) - before)"
+    )
     packages = {name.partition(".")[0] for name in run(sys.executable, "-c", program, cwd=tmp_path).split()}
     assert {name for name in packages - sys.stdlib_module_names if "cython" not in name} == {"dlbridge"}
     program = "import dlbridge; print(open('/proc/self/maps').read())"

@@ -88,7 +88,14 @@ def test_reductions_over_axes(name, axis, keepdims):
 
 @pytest.mark.parametrize(
     ("first", "second"),
-    [((3,), (3,)), ((2, 3), (3,)), ((3,), (3, 2)), ((2, 3), (3, 4)), ((2, 1, 2, 3), (3, 3, 2)), ((3,), (2, 3, 4))],
+    [
+        ((3,), (3,)),
+        ((2, 3), (3,)),
+        ((3,), (3, 2)),
+        ((2, 3), (3, 4)),
+        ((2, 1, 2, 3), (3, 3, 2)),
+        ((3,), (2, 3, 4)),
+    ],
 )
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 def test_matmul(first, second, dtype):
@@ -161,6 +168,50 @@ def test_fused_functions_join_the_graph():
     assert gradcheck(lambda x, y: both(offset, x, y, 1.5), [leaf(2, 3), leaf(3, seed=1)])
 
 
+FUSED = {
+    "chain": lambda x, y, s: db.gelu(x * s + y) / (1 + db.exp(-x)) ** 2,
+    "reused": lambda x, y, s: (x * y + x) * (x - (1 - s) * y),
+    "selecting": lambda x, y, s: (
+        db.where(x > y, db.clip(x, 0.3, None), s * y) + db.astype(x > 0.5, "float64")
+    ),
+    "unused": lambda x, y, s: x * s,
+    "constant": lambda x, y, s: db.ones_like(x) * db.astype(db.astype(y, "int32"), "float64"),
+    "identity": lambda x, y, s: y,
+    "through complex": lambda x, y, s: db.abs(db.exp(x * 1j) + y),
+    "sum": lambda x, y, s: db.sum(x + y, axis=0),
+    "mean": lambda x, y, s: db.mean(db.square(x - y) * s),
+    "max": lambda x, y, s: db.max(x * y, axis=1),
+    "nested": lambda x, y, s: squared(squared(x) + y),
+}
+squared = db.fuse(lambda x: x * x)
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_fused_gradients(name):
+    fused, x, y = db.fuse(FUSED[name]), leaf(2, 3), leaf(3, seed=1)
+    for scale in (0.7, 1.3):
+        torch.testing.assert_close(fused(x, y, scale), fused(x.detach(), y.detach(), scale))
+        assert gradcheck(fused, [x, y, scale])
+        assert gradcheck(lambda y, s=scale: fused(x.detach().numpy(), y, s), [y])
+
+
+@pytest.mark.parametrize("name", [name for name in ON_REALS if OPS[name].definition.build])
+def test_every_rule_can_be_fused(name):
+    op = OPS[name]
+    fused = db.fuse(lambda x, y=None: op(x * 1) if y is None else op(x * 1, y))
+    assert gradcheck(fused, operands_for(name, torch.float64))
+
+
+def test_a_fused_gradient_is_one_kernel():
+    fused, x, y = db.fuse(FUSED["chain"]), leaf(2, 3), leaf(2, 3, seed=1)
+    with db.trace() as events:
+        fused(x, y, 2.0).backward(torch.ones(2, 3))
+    assert [event.what for event in events if event.kind == "launch"] == [
+        "<lambda> on cpu",
+        "<lambda>_backward on cpu",
+    ]
+
+
 def test_a_captured_number_counts_as_of_the_forward_call():
     scale = 2.0
     scaled = db.fuse(lambda x: x * scale)
@@ -169,6 +220,15 @@ def test_a_captured_number_counts_as_of_the_forward_call():
     scale = 5.0
     result.sum().backward()
     assert x.grad.tolist() == [2] * 3
+    scaled(x).sum().backward()
+    assert x.grad.tolist() == [7] * 3
+
+
+@pytest.mark.device_only
+@pytest.mark.parametrize("name", FUSED)
+def test_fused_gradients_on_the_gpu(cuda, name):
+    x, y = (each.detach().cuda().requires_grad_() for each in (leaf(2, 3), leaf(3, seed=1)))
+    assert gradcheck(db.fuse(FUSED[name]), [x, y, 0.7])
 
 
 @pytest.mark.device_only

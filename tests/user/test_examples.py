@@ -63,6 +63,8 @@ def test_the_classifiers_loss_follows_torchs():
 def test_collectives():
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     command = [sys.executable, EXAMPLES / "collectives.py"]
-    lines = subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stdout.splitlines()
+    lines = subprocess.run(
+        command, env=environment, check=True, capture_output=True, text=True
+    ).stdout.splitlines()
     for rank in range(2):
         assert f"rank {rank}: totals [0.0, 3.0, 6.0, 9.0], settings [7, 7]" in lines

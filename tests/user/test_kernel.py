@@ -39,11 +39,20 @@ def test_parameter_types_come_from_the_compiler():
     struct Hidden;
     #define PAIR(T) T* p, T q
     __global__ void k(Input a, volatile unsigned* __restrict__ b, const __half2* c, Mode d, Box e, void* f,
-                      const Hidden* g, PAIR(long long), float (*rows)[3], __nv_fp8_e5m2* h, bool i, float** j) {}
+                      const Hidden* g, PAIR(long long), float (*rows)[3],
+                      __nv_fp8_e5m2* h, bool i, float** j) {}
     """
     assert db.kernel(source, "k").compile() == (
         *("const float64*", "uint32*", "const float16 x 2*", "int16", "struct of 16 bytes", "void*"),
-        *("const struct of 0 bytes*", "int64*", "int64", "float32*", "float8_e5m2*", "bool", "struct of 8 bytes*"),
+        *(
+            "const struct of 0 bytes*",
+            "int64*",
+            "int64",
+            "float32*",
+            "float8_e5m2*",
+            "bool",
+            "struct of 8 bytes*",
+        ),
     )
 
 
@@ -62,7 +71,9 @@ def test_an_unknown_name_is_reported():
     assert "dlbridge_signature" not in str(caught.value)
 
 
-@pytest.mark.parametrize("name", ["", "k; int x", "k)>; //", "k<f(1)>", "k<int>, other<int>", "k\n#error", "k<", "1k"])
+@pytest.mark.parametrize(
+    "name", ["", "k; int x", "k)>; //", "k<f(1)>", "k<int>, other<int>", "k\n#error", "k<", "1k"]
+)
 def test_a_name_cannot_be_code(name):
     with pytest.raises(ValueError, match="not a kernel's name"):
         db.kernel(AXPY, name)
@@ -123,7 +134,11 @@ def test_arguments_are_checked_before_anything_runs(cuda):
     frozen = db.broadcast_to(y, (2, 100))[0]
     cases = [
         ((x, y, 1.0), TypeError, "takes 4 arguments, and got 3"),
-        ((cuda.cupy(RAMP.astype("f8")), y, 1.0, 100), TypeError, r"argument 1 of axpy \(const float32\*\) got float64"),
+        (
+            (cuda.cupy(RAMP.astype("f8")), y, 1.0, 100),
+            TypeError,
+            r"argument 1 of axpy \(const float32\*\) got float64",
+        ),
         ((x, 7, 1.0, 100), TypeError, "needs an array"),
         ((x, y, x, 100), TypeError, "argument 3"),
         ((x, y, 1.0, 1.5), TypeError, "cannot take the float 1.5"),
@@ -167,7 +182,8 @@ def test_arrays_on_two_devices_are_refused(cuda):
 
 
 @pytest.mark.parametrize(
-    "configuration", [1, (1,), (1, 0), (1, 1025), (1, (32, 33)), (-1, 1), ((1, 70000), 1), (1.5, 1), (1, 1, -1), ((), 1)]
+    "configuration",
+    [1, (1,), (1, 0), (1, 1025), (1, (32, 33)), (-1, 1), ((1, 70000), 1), (1.5, 1), (1, 1, -1), ((), 1)],
 )
 def test_bad_launch_sizes(configuration):
     with pytest.raises((TypeError, ValueError)):

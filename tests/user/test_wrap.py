@@ -20,7 +20,9 @@ def test_arguments_are_shared_and_results_return_to_the_caller():
         return {"total": total, "peak": total.max(), "count": 3}
 
     total = torch.zeros(3)
-    result = db.wrap(accumulate, "numpy")(total, [torch.ones(3)], label=b"text", extra={"pair": Pair(2, torch.ones(3))})
+    result = db.wrap(accumulate, "numpy")(
+        total, [torch.ones(3)], label=b"text", extra={"pair": Pair(2, torch.ones(3))}
+    )
     assert seen == [np.ndarray, list, np.ndarray, np.ndarray, b"text"]
     assert total.tolist() == [3, 3, 3]
     assert result["total"].data_ptr() == total.data_ptr()
@@ -98,7 +100,11 @@ def test_backward_with_several_arguments_and_results():
 
     def backward(grad, offset, x, power, *, y):
         assert grad["product"].flags.c_contiguous
-        return None, grad["product"] * power * x ** (power - 1) * y + grad["flipped"][::-1], grad["product"] * x**power
+        return (
+            None,
+            grad["product"] * power * x ** (power - 1) * y + grad["flipped"][::-1],
+            grad["product"] * x**power,
+        )
 
     wrapped = db.wrap(forward, "numpy", backward)
 
