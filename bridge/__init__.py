@@ -13,22 +13,22 @@ registry.frameworks.update(
     cupy=registry.Framework(
         "dlbridge.interop._cupy:CuPyAdapter", ("cupy",), "cupy-cuda13x", has_streams=True
     ),
-    jax=registry.Framework("dlbridge.interop.jax:JaxAdapter", ("jax", "jaxlib"), "jax"),
+    jax=registry.Framework("dlbridge.interop._jax:JaxAdapter", ("jax", "jaxlib"), "jax"),
     tensorflow=registry.Framework(
-        "dlbridge.interop.tensorflow:TensorFlowAdapter", ("tensorflow",), "tensorflow"
+        "dlbridge.interop._tensorflow:TensorFlowAdapter", ("tensorflow",), "tensorflow"
     ),
-    pyarrow=registry.Framework("dlbridge.interop.pyarrow:ArrowAdapter", ("pyarrow",), "pyarrow"),
+    pyarrow=registry.Framework("dlbridge.interop._pyarrow:ArrowAdapter", ("pyarrow",), "pyarrow"),
 )
 registry.service_paths.update(
     assign="dlbridge.kernels.operations:assign",
     autograd="dlbridge.interop.torch_autograd",
     conversion="dlbridge.interop._convert",
     duplicate="dlbridge.kernels._transfer:duplicate",
+    export="dlbridge._export:export",
     is_operand="dlbridge.interop.protocols:is_operand",
-    kept_stream="dlbridge._lookup:kept_stream",
     ops="dlbridge.kernels.operations:OPS",
     pickling="dlbridge.pickling",
-    protocols="dlbridge.interop.protocols:ProtocolAdapter",
+    protocols="dlbridge.interop.protocols:adapter_for_type",
     traceable_call="dlbridge.interop.traceable:call",
     views="dlbridge.views",
 )
@@ -45,13 +45,13 @@ from dlbridge._tensor import Tensor
 from dlbridge.interop._convert import (
     convert,
     from_dlpack,
-    require,
     to_cupy,
     to_jax,
     to_numpy,
     to_tensorflow,
     to_torch,
 )
+from dlbridge.interop._require import require
 from dlbridge.tracing import trace
 
 if TYPE_CHECKING:
@@ -85,7 +85,8 @@ _LAZY_MODULES = {
 
 __all__ = [
     "Accepts", "Adapter", "CudaError", "DType", "Device", "Layout", "Tensor", "convert", "from_dlpack",
-    "get_include", "register", "require", "to_cupy", "to_jax", "to_numpy", "to_tensorflow", "to_torch", "trace",
+    "get_include", "register", "require", "to_cupy", "to_jax", "to_numpy", "to_tensorflow", "to_torch",
+    "trace",
 ]  # fmt: skip
 
 
@@ -105,7 +106,7 @@ def _import_lazily(name: str) -> Any:
 
 
 def _is_submodule(name: str) -> bool:
-    """`from dlbridge import driver` asks for the attribute first, perhaps while the ops are being imported."""
+    """`from dlbridge import driver` asks for the attribute first, even while the ops are being imported."""
     import importlib.util
 
     return name.isidentifier() and importlib.util.find_spec(f"dlbridge.{name}") is not None

@@ -16,6 +16,7 @@ cdef class Adapter(Source):
     cpdef object materialize(self, object array)
     cpdef object allocate(self, Layout layout, object device)
     cpdef Tensor adopt(self, object capsule, object stream=*)
+    cpdef Tensor from_buffer(self, object exporter)
     cpdef object capsule(self, Tensor tensor)
     cdef Tensor settle(self, Tensor tensor, Stream stream)
 

@@ -1,6 +1,7 @@
 """The adapter interface, whose defaults speak the DLPack protocols."""
 
-from cpython.memoryview cimport PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
+cimport cython
+from cpython.buffer cimport PyBUF_FULL_RO, PyBuffer_Release, PyObject_GetBuffer
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport uintptr_t
 from dlbridge cimport _streams
@@ -8,20 +9,20 @@ from dlbridge._capsule cimport Managed, adopt_capsule, adopt_versioned, export_c
 from dlbridge._device cimport as_device, device_from_dlpack, on_cuda
 from dlbridge._driver cimport Handle
 from dlbridge._dtype cimport DType, dtype_from_numpy
-from dlbridge._layout cimport Layout
+from dlbridge._layout cimport Layout, fill_row_major
 from dlbridge._release cimport lend
 from dlbridge._streams cimport Stream, as_stream, handle_of, new_stream
 from dlbridge._tensor cimport (
-    Source, Tensor, export_flags, new_tensor, seal_byte_strides, tensor_from_layout, tensor_from_managed,
+    Source, Tensor, export_flags, new_tensor, seal, seal_byte_strides, tensor_from_layout, tensor_from_managed,
 )
 from dlbridge.dlpack cimport (
     DLPACK_FLAG_BITMASK_IS_COPIED, DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION, DLDevice,
     DLManagedTensorVersioned, DLPackExchangeAPI, DLPackExchangeAPIHeader, kDLCPU, kDLCUDA,
 )
 
-import numpy
-
 import contextlib
+
+import numpy
 
 # The keywords that a producer's __dlpack__ understands.
 cdef enum:
@@ -29,6 +30,15 @@ cdef enum:
 
 cdef tuple MAX_VERSION = (<int>DLPACK_MAJOR_VERSION, <int>DLPACK_MINOR_VERSION)
 cdef dict buffer_dtypes = {}  # by format
+
+
+@cython.final
+@cython.freelist(8)
+cdef class HeldBuffer:
+    cdef Py_buffer buffer
+
+    def __dealloc__(self):
+        PyBuffer_Release(&self.buffer)
 
 
 cdef class Adapter(Source):
@@ -118,21 +128,32 @@ cdef class Adapter(Source):
         tensor.readonly = readonly
         return self.settle(tensor, _streams.LEGACY if stream is None else as_stream(stream))
 
-    def from_buffer(self, exporter):
+    cpdef Tensor from_buffer(self, object exporter):
         """For `read`: describe an object's buffer, and hold it open so that it cannot move."""
-        view = PyMemoryView_FromObject(exporter)
-        cdef Py_buffer* buffer = PyMemoryView_GET_BUFFER(view)
-        cdef Tensor tensor = new_tensor(self, view, buffer.ndim)
+        cdef HeldBuffer held = HeldBuffer.__new__(HeldBuffer)
+        cdef Py_buffer* buffer = &held.buffer
+        if type(exporter) is memoryview:  # one of our own, so that the caller may still release theirs
+            exporter = memoryview(exporter)
+        PyObject_GetBuffer(exporter, buffer, PyBUF_FULL_RO)
+        cdef Tensor tensor = new_tensor(self, held, buffer.ndim)
         cdef int axis
-        tensor.dtype = buffer_dtypes.get(<bytes>buffer.format) or parse_format(view)
+        tensor.dtype = buffer_dtypes.get(b"B" if buffer.format == NULL else <bytes>buffer.format)
+        if tensor.dtype is None:
+            tensor.dtype = parse_format(memoryview(exporter))
         if buffer.suboffsets != NULL or buffer.itemsize != tensor.dtype.itemsize:
             raise BufferError(f"the buffer of this {type(exporter).__name__} is not a plain block of numbers")
         tensor.dl.data = buffer.buf
         tensor.dl.device = DLDevice(kDLCPU, 0)
         tensor.readonly = buffer.readonly or self.immutable
         for axis in range(buffer.ndim):
-            tensor.dl.shape[axis], tensor.dl.strides[axis] = buffer.shape[axis], buffer.strides[axis]
-        seal_byte_strides(tensor)
+            tensor.dl.shape[axis] = buffer.len // buffer.itemsize if buffer.shape == NULL else buffer.shape[axis]
+        if buffer.strides == NULL:
+            fill_row_major(buffer.ndim, tensor.dl.shape, tensor.dl.strides)
+            seal(tensor)
+        else:
+            for axis in range(buffer.ndim):
+                tensor.dl.strides[axis] = buffer.strides[axis]
+            seal_byte_strides(tensor)
         return tensor
 
     cpdef object capsule(self, Tensor tensor):

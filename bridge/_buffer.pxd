@@ -8,3 +8,4 @@ cdef int fill_buffer(
 cdef void release_buffer(Py_buffer* view) noexcept
 cdef object numpy_view(const DLTensor* dl, DType dtype, bint readonly, object owner)
 cdef object new_ndarray(const DLTensor* dl, DType dtype, void* data, int flags)
+cdef object allocate_aligned(Py_ssize_t nbytes, void** data)

@@ -1,4 +1,4 @@
-"""Host memory shown to Python: as a buffer, and as a NumPy array."""
+"""Host memory as a Python buffer, and as a NumPy array."""
 
 cimport numpy as cnp
 from cpython.buffer cimport (
@@ -7,6 +7,7 @@ from cpython.buffer cimport (
 )
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.ref cimport Py_INCREF
+from libc.stdint cimport uintptr_t
 from dlbridge._device cimport device_from_dlpack, on_host
 from dlbridge._dtype cimport DType
 from dlbridge._layout cimport MAX_NDIM, Extent, is_column_major
@@ -17,6 +18,9 @@ cdef extern from "numpy/arrayobject.h":
     int steal_base "PyArray_SetBaseObject"(cnp.ndarray, object) except -1
 
 cnp.import_array()
+
+cdef enum:
+    ALIGNMENT = 256
 
 cdef dict FORMATS = {
     "bool": b"?", "int8": b"b", "uint8": b"B", "int16": b"h", "uint16": b"H", "int32": b"i", "uint32": b"I",
@@ -92,3 +96,12 @@ cdef object numpy_view(const DLTensor* dl, DType dtype, bint readonly, object ow
     Py_INCREF(owner)  # stolen
     steal_base(<cnp.ndarray>array, owner)
     return array
+
+
+cdef object allocate_aligned(Py_ssize_t nbytes, void** data):
+    """Returns the owner. NumPy allocates, as it asks for huge pages, which speed up a large copy."""
+    cdef cnp.npy_intp padded = nbytes + ALIGNMENT
+    block = cnp.PyArray_EMPTY(1, &padded, cnp.NPY_UINT8, 0)
+    cdef uintptr_t start = <uintptr_t>cnp.PyArray_DATA(block)
+    data[0] = <void*>(start + -start % ALIGNMENT)
+    return block

@@ -22,6 +22,7 @@ cpdef Adapter adapter_named(object name)
 cdef Tensor read_materialized(Adapter adapter, object array, object refusal)
 cdef Tensor read_operand(object array, bint may_copy)
 cdef Stream ambient_stream(int device_id)
+cpdef Stream kept_stream(Stream stream, int device_id)
 cpdef Stream join_ambient_streams(int device_id)
 
 

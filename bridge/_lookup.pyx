@@ -119,7 +119,7 @@ cdef Adapter choose(object cls):
         return exchange
     if hasattr(cls, "__dlpack__"):
         return Adapter(cls.__name__)
-    return registry.services["protocols"](cls.__name__)
+    return registry.services["protocols"](cls)
 
 
 cdef Adapter look_up_type(object cls):
@@ -179,7 +179,7 @@ cdef Stream ambient_stream(int device_id):
     return _streams.LEGACY
 
 
-def kept_stream(Stream stream not None, int device_id):
+cpdef Stream kept_stream(Stream stream, int device_id):
     """The same stream with something that keeps it alive, or None if it is a handle of unknown origin."""
     if type(stream.keeper) is not int or stream.raw <= _streams.PER_THREAD_HANDLE:
         return stream

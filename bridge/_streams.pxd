@@ -29,6 +29,7 @@ cpdef Stream as_stream(object stream)
 cpdef int64_t capture_of(Stream stream, int device_id) except -2
 cpdef bint order(Stream first, int first_device, Stream then, int then_device, str reason) except -1
 cdef int check_can_follow(Stream first, int first_device, Stream then, int then_device) except -1
+cdef int make_ready(Stream producer, Stream consumer, int device_id) except -1
 cpdef int block_host(Stream stream, int device_id, str reason) except -1
 cdef Handle record_event(Stream stream, int device_id) except 0
 cdef int recycle_event(Handle event, int device_id) except -1

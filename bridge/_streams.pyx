@@ -151,6 +151,12 @@ cdef int check_can_follow(Stream first, int first_device, Stream then, int then_
     return 0
 
 
+cdef int make_ready(Stream producer, Stream consumer, int device_id) except -1:
+    if not order(producer, device_id, consumer, device_id, "hand-over"):
+        check_can_follow(producer, device_id, consumer, device_id)
+    return 0
+
+
 cpdef int block_host(Stream stream, int device_id, str reason) except -1:
     if capture_of(stream, device_id):
         raise BufferError(f"the host cannot wait for {stream} during graph capture ({reason}); do it outside")

@@ -6,16 +6,16 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from libc.string cimport memcmp, memcpy
 from dlbridge cimport _release, _streams
-from dlbridge._buffer cimport fill_buffer, release_buffer
-from dlbridge._capsule cimport Managed, export_capsule
-from dlbridge._device cimport as_device, device_from_dlpack, on_cuda, on_host, same_place
+from dlbridge._buffer cimport allocate_aligned, fill_buffer, release_buffer
+from dlbridge._capsule cimport Managed
+from dlbridge._device cimport device_from_dlpack, on_cuda, on_host
 from dlbridge._dtype cimport dtype_from_dlpack
 from dlbridge._layout cimport Layout, check_ndim, fill_row_major, measure, scaled_tuple
 from dlbridge._release cimport allocate_on_stream, lend, retry_postponed
-from dlbridge._streams cimport Stream, as_stream, block_host, check_can_follow, handle_of, order, same_stream
+from dlbridge._streams cimport Stream, as_stream, handle_of, make_ready, same_stream
 from dlbridge.dlpack cimport (
-    DLPACK_FLAG_BITMASK_IS_COPIED, DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED, DLPACK_FLAG_BITMASK_READ_ONLY,
-    DLDevice, DLTensor, kDLCPU, kDLCUDA, kDLCUDAManaged,
+    DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED, DLPACK_FLAG_BITMASK_READ_ONLY, DLDevice, DLTensor, kDLCPU,
+    kDLCUDA,
 )
 
 import numpy
@@ -23,7 +23,6 @@ import numpy
 from dlbridge import registry, tracing
 
 cdef enum:
-    ALIGNMENT = 256
     SPARES = 8
 
 cdef PyObject* spares[SPARES]
@@ -77,9 +76,8 @@ cdef class Source:
             tensor = tensor_from_layout(STANDALONE, owner, data, layout, DLDevice(kDLCUDA, device.device_id))
             tensor.fixed_stream = stream
             return tensor
-        cdef unsigned char[::1] block = numpy.empty(layout.nbytes + ALIGNMENT, numpy.uint8)
-        data = &block[0] + (-<uintptr_t>&block[0]) % ALIGNMENT
-        return tensor_from_layout(STANDALONE, block.base, data, layout, DLDevice(kDLCPU, 0))
+        owner = allocate_aligned(layout.nbytes, &data)
+        return tensor_from_layout(STANDALONE, owner, data, layout, DLDevice(kDLCPU, 0))
 
 
 STANDALONE = Source()
@@ -153,7 +151,7 @@ cdef class Tensor:
         return <int>self.dl.device.device_type, self.dl.device.device_id
 
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
-        return export(self, stream, max_version is not None and max_version[0] >= 1, dl_device, copy)
+        return services["export"](self, stream, max_version, dl_device, copy)
 
     def __getbuffer__(self, Py_buffer* view, int flags):
         publish(self, "a buffer")
@@ -190,7 +188,7 @@ cdef class Tensor:
     @property
     def T(self):
         """A view with the axes reversed."""
-        return services["views"].permute_dims(self, range(self.dl.ndim - 1, -1, -1))
+        return services["views"].transpose(self)
 
     def reshape(self, *shape):
         """A view with another shape, in row-major order. One extent may be -1."""
@@ -523,12 +521,6 @@ cdef Tensor alias(Tensor tensor):
     return twin
 
 
-cdef int make_ready(Stream producer, Stream consumer, int device_id) except -1:
-    if not order(producer, device_id, consumer, device_id, "hand-over"):
-        check_can_follow(producer, device_id, consumer, device_id)
-    return 0
-
-
 cdef Tensor hand_over(Tensor tensor, Stream consumer):
     """Make a CUDA tensor ready on the consumer's stream, and its release wait for that stream."""
     if _release.postponed:
@@ -571,45 +563,6 @@ cdef int publish(Tensor tensor, str consumer) except -1:
     if listeners:
         tracing.emit("share", f"{summary(tensor)} from {tensor.source.name} to {consumer}", byte_count(tensor))
     return 0
-
-
-cdef object export(Tensor tensor, object stream, bint versioned, object dl_device, object copy):
-    cdef DLDevice device = tensor.dl.device if dl_device is None else as_device(tuple(dl_device)).dl
-    cdef bint managed_to_host = device.device_type == kDLCPU and tensor.dl.device.device_type == kDLCUDAManaged
-    cdef bint moves = not (managed_to_host or same_place(tensor.dl.device, device))
-    cdef Stream consumer = None
-    cdef uint64_t flags = 0
-    if on_cuda(device):
-        consumer = _streams.LEGACY if stream is None else as_stream(stream)
-    elif on_host(device):
-        if stream is not None and stream != -1:
-            raise ValueError(f"host memory has no streams; pass stream=None, not {stream!r}")
-    elif not moves and tensor.origin is not None:
-        tensor.origin.__dlpack__(stream=stream)  # only the producer can order another kind of device
-    if moves and copy is not None and not copy:
-        raise BufferError(f"{summary(tensor)} cannot reach {device_from_dlpack(device)} under copy=False")
-    # The protocol passes a bare handle and promises nothing of its life. So it is used after this call,
-    # for the release, only if it is a framework's current stream, whose object we can keep.
-    cdef Stream kept = None if consumer is None else services["kept_stream"](consumer, device.device_id)
-    if copy or moves:
-        tensor = services["duplicate"](tensor, "__dlpack__ asked", device_from_dlpack(device), stream=kept)
-        device = tensor.dl.device
-        flags = DLPACK_FLAG_BITMASK_IS_COPIED
-    if not versioned and export_flags(tensor):
-        raise BufferError(
-            f"a legacy DLPack capsule cannot say that {summary(tensor)} is "
-            f"{'read-only' if tensor.readonly else 'padded'}; pass max_version=(1, 0), or use dlbridge.convert"
-        )
-    publish(tensor, "a DLPack capsule")
-    if kept is not None:
-        tensor = hand_over(tensor, kept)
-    elif consumer is not None:
-        make_ready(stream_of(tensor), consumer, device.device_id)
-    elif on_cuda(tensor.dl.device):
-        block_host(stream_of(tensor), tensor.dl.device.device_id, "the consumer has no streams")
-    cdef DLTensor relabelled = tensor.dl
-    relabelled.device = device
-    return export_capsule(&relabelled, flags | export_flags(tensor), tensor, versioned)
 
 
 cdef bint same_view(Tensor first, Tensor second) noexcept:

@@ -131,6 +131,15 @@ def permute_dims(x, /, axes):
     raise ValueError(f"axes {axes} must name each of the {tensor.dl.ndim} axes once")
 
 
+def transpose(Tensor tensor not None):
+    cdef Tensor view = derive(as_tensor(tensor), tensor.dl.ndim)
+    cdef int axis, last = tensor.dl.ndim - 1
+    for axis in range(tensor.dl.ndim):
+        view.dl.shape[axis], view.dl.strides[axis] = tensor.dl.shape[last - axis], tensor.dl.strides[last - axis]
+    seal(view)
+    return view
+
+
 def broadcast_to(x, /, shape):
     """A Tensor over `x`, repeated to this shape. It is read-only if any element repeats."""
     cdef Tensor tensor = as_tensor(x)

@@ -16,7 +16,8 @@ from dlbridge.capi cimport (
 )
 from dlbridge.dlpack cimport DLDataType, DLManagedTensorVersioned
 
-from dlbridge.interop._convert import convert, own_array, require
+from dlbridge.interop._convert import convert, own_array
+from dlbridge.interop._require import require
 
 cdef extern from "Python.h":
     void Py_CLEAR(PyObject*)

@@ -1,5 +1,4 @@
-from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import cupy
 import jax
@@ -76,18 +75,6 @@ def convert(
     stream: object = None,
     allow_readonly: bool = False,
 ) -> Any: ...
-def require(
-    x: object,
-    /,
-    *,
-    dtype: object = None,
-    shape: Sequence[int | None] | None = None,
-    device: object = None,
-    layout: Literal["C", "F"] | None = None,
-    writable: bool = False,
-    copy: bool | None = False,
-    stream: object = None,
-) -> Tensor: ...
 def own_array(tensor: Tensor) -> Any: ...
 def outline(array: object) -> tuple[tuple[int, ...], DType, Device]: ...
 def may_overlap(first: object, second: object) -> bool: ...

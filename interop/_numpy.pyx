@@ -76,7 +76,7 @@ cdef class NumPyAdapter(Adapter):
     cpdef object materialize(self, object array):
         if type(array) is not cnp.ndarray:
             check_subclass(array)
-        native = array.dtype.newbyteorder("=")
+        native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
         dtype_from_numpy(native)  # so that an array of objects is not copied only to be refused
         return numpy.array(array, native)
 

@@ -143,7 +143,7 @@ cdef class TorchAdapter(ExchangeAdapter):
         return torch.cuda.stream(own)
 
     def multiplies(self, dtype):
-        return torch.version.cuda is not None
+        return torch.cuda.is_initialized() or torch.cuda.is_available()
 
     def matmul(self, first, second):
         if not torch.is_autocast_enabled():

@@ -13,9 +13,10 @@ from dlbridge._adapter import Adapter
 from dlbridge._device import as_device
 from dlbridge._dtype import as_dtype
 from dlbridge._layout import Layout
-from dlbridge._lookup import adapter_named, adapter_of, join_ambient_streams
+from dlbridge._lookup import adapter_named, adapter_of, join_ambient_streams, kept_stream
 from dlbridge._streams import as_stream, block_host
 from dlbridge._tensor import Tensor
+from dlbridge.interop._buffers import BufferAdapter
 from dlbridge.layouts import dense_strides
 
 _ATTRIBUTES = ("__dlpack__", "__cuda_array_interface__", "__array_interface__")
@@ -25,7 +26,7 @@ _MALFORMED = (LookupError, OverflowError, TypeError, ValueError)
 
 def is_operand(value: Any) -> bool:
     """Whether an op could take this value."""
-    if isinstance(value, numbers.Number) or not isinstance(adapter_of(value), ProtocolAdapter):
+    if isinstance(value, numbers.Number) or not isinstance(adapter_of(value), BufferAdapter):
         return True
     if any(hasattr(value, attribute) for attribute in _ATTRIBUTES):
         return True
@@ -91,30 +92,25 @@ def _cuda_layout(array: Any, interface: dict[str, Any]) -> Layout:
     return Layout(shape, [step // dtype.itemsize for step in byte_strides], dtype)
 
 
-class ProtocolAdapter(Adapter):
+def adapter_for_type(cls: type) -> Adapter:
+    return (BufferAdapter if cls in _ONLY_BUFFERS else ProtocolAdapter)(cls.__name__)
+
+
+class ProtocolAdapter(BufferAdapter):
     """The protocols may be set on each object, so each object is examined."""
 
     def read(self, array: Any, consumer: object) -> Tensor:
-        if type(array) not in _ONLY_BUFFERS:
-            if hasattr(array, "__dlpack__"):
-                return super().read(array, consumer)
-            interface = getattr(array, "__cuda_array_interface__", None)
-            if interface is not None:
-                return self._read_cuda(array, interface)
-            view = _host_view(array)
-            if view is not None:
-                if view.dtype == np.bool_ and view.size and view.view(np.uint8).max() > 1:
-                    raise BufferError(f"this {self.name} stores True as other than 1; pass copy=None")
-                return adapter_named("numpy").read(view, None)
-        try:
-            return self.from_buffer(array)
-        except TypeError:
-            raise TypeError(
-                f"expected an array, got {self.name}: it has no __dlpack__, array interface or buffer; "
-                "make an array of it first, with numpy.asarray for one"
-            ) from None
-        except ValueError as error:
-            raise BufferError(f"this {self.name} has no memory: {error}") from None
+        if hasattr(array, "__dlpack__"):
+            return Adapter.read(self, array, consumer)
+        interface = getattr(array, "__cuda_array_interface__", None)
+        if interface is not None:
+            return self._read_cuda(array, interface)
+        view = _host_view(array)
+        if view is None:
+            return super().read(array, consumer)
+        if view.dtype == np.bool_ and view.size and view.view(np.uint8).max() > 1:
+            raise BufferError(f"this {self.name} stores True as other than 1; pass copy=None")
+        return adapter_named("numpy").read(view, None)
 
     def materialize(self, array: Any) -> object:
         if hasattr(array, "__dlpack__"):
@@ -123,13 +119,10 @@ class ProtocolAdapter(Adapter):
             return None
         view = _host_view(array)
         if view is None:
-            try:
-                view = np.asarray(memoryview(array))
-            except (ValueError, RuntimeError):
-                return None
-        if view.dtype == np.bool_:
-            return view.view(np.uint8) != 0
-        return adapter_named("numpy").materialize(view)
+            return super().materialize(array)
+        return (
+            view.view(np.uint8) != 0 if view.dtype == np.bool_ else adapter_named("numpy").materialize(view)
+        )
 
     def _read_cuda(self, array: object, interface: dict[str, Any]) -> Tensor:
         name = type(array).__name__
@@ -147,4 +140,6 @@ class ProtocolAdapter(Adapter):
             block_host(as_stream(1 if stream is None else stream), driver.current_device(), "pinned memory")
         elif stream is None:
             stream = join_ambient_streams(device.index)
+        else:  # a wrapper may pass on its framework's current stream, which nothing else keeps alive
+            stream = kept_stream(as_stream(stream), device.index) or stream
         return self.from_pointer(array, pointer or 0, layout, device, readonly=bool(readonly), stream=stream)

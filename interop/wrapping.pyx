@@ -5,7 +5,7 @@ from dlbridge cimport _lookup
 from dlbridge._adapter cimport Adapter
 from dlbridge._device cimport on_cuda
 from dlbridge._driver cimport enter_device, leave_device
-from dlbridge._lookup cimport adapter_for, adapter_named, read_operand
+from dlbridge._lookup cimport adapter_for, adapter_named, is_known_array, read_operand
 from dlbridge._streams cimport Stream, order, same_stream
 from dlbridge._tensor cimport Tensor, stream_of
 from dlbridge.interop._convert cimport share
@@ -19,7 +19,8 @@ import types
 import numpy
 
 from dlbridge import registry
-from dlbridge.interop.protocols import ProtocolAdapter, is_operand
+from dlbridge.interop._buffers import BufferAdapter
+from dlbridge.interop.protocols import is_operand
 
 cdef extern from "Python.h":
     int Py_EnterRecursiveCall(const char*) except *
@@ -29,9 +30,11 @@ cdef tuple NOT_ARRAYS = (numpy.generic, bytes, numbers.Number)  # though an op w
 
 
 cdef bint is_array(object value) except -1:
+    if is_known_array(value):
+        return True
     if value is None or type(value) is float or type(value) is int or type(value) is str:
         return False
-    if type(adapter_for(value)) is not ProtocolAdapter:
+    if not isinstance(adapter_for(value), BufferAdapter):
         return True
     return not isinstance(value, NOT_ARRAYS) and is_operand(value)
 

@@ -49,7 +49,9 @@ cdef class Step:
         self.geometry.grid = launch.grid
         self.geometry.block = launch.block
         self.geometry.shared_bytes = launch.shared_bytes
-        self.arguments = tuple([item if type(item) is bytes else range(slots)[item.number] for item in launch.arguments])
+        self.arguments = tuple([
+            item if type(item) is bytes else range(slots)[item.number] for item in launch.arguments
+        ])
         if len(self.arguments) > MAX_ARGUMENTS:
             raise ValueError(f"{self.name} has {len(self.arguments)} arguments; the limit is {<int>MAX_ARGUMENTS}")
 

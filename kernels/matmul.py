@@ -59,11 +59,9 @@ def _sum_of_products() -> Any:
     @fuse
     def integer_matmul(rows: Any, columns: Any) -> Any:
         products = rows * columns
-        return (
-            xp.any(products, axis=-2)
-            if products.dtype == "bool"
-            else xp.sum(products, axis=-2, dtype=products.dtype)
-        )
+        if products.dtype == "bool":
+            return xp.any(products, axis=-2)
+        return xp.sum(products, axis=-2, dtype=products.dtype)
 
     return integer_matmul
 
@@ -96,12 +94,7 @@ def _on_gpu(
     is_plain: bool,
 ) -> Any:
     own = adapter_of(first)
-    if (
-        is_plain
-        and out is None
-        and type(first) is type(second)
-        and own.multiplies(dtype)
-    ):
+    if is_plain and out is None and type(first) is type(second) and own.multiplies(dtype):
         return own.matmul(first, second)
     conversion = services["conversion"]
     lead = first if out is None else out
@@ -116,11 +109,7 @@ def _on_gpu(
         product = _sum_of_products()(rows[..., None], columns[..., None, :, :]).reshape(shape)
     if out is not None:
         return xp.copy(product, out=out)
-    return (
-        product
-        if adapter_of(product) is adapter_of(lead)
-        else conversion.convert(product, like=lead, copy=None)
-    )
+    return conversion.convert(product, like=lead, copy=None)
 
 
 def _plan(_: Definition, request: Request) -> Plan:

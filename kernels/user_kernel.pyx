@@ -146,7 +146,7 @@ cdef class Kernel:
 
     def __getitem__(self, configuration):
         if type(configuration) is not tuple or not 2 <= len(<tuple>configuration) <= 3:
-            raise TypeError(f"launch a kernel as k[grid, block] or k[grid, block, shared_bytes], not k[{configuration}]")
+            raise TypeError(f"launch as k[grid, block] or k[grid, block, shared_bytes], not k[{configuration}]")
         cdef tuple parts = <tuple>configuration
         cdef Launcher launcher = Launcher.__new__(Launcher)
         launcher.kernel = self

@@ -5,7 +5,7 @@ from dlbridge.capi cimport DLBridgeAPI, DLBridgeView, dlbridge_import
 from dlbridge.dlpack cimport DLDataType, DLDevice, DLManagedTensorVersioned, DLTensor, kDLCPU, kDLInt
 
 cdef const DLBridgeAPI* api = dlbridge_import()
-cdef int64_t[1] ONE_AXIS = [3]
+cdef int64_t[1] SHAPE = [3]
 cdef int[3] NUMBERS = [4, 5, 6]
 deletions = []
 
@@ -49,6 +49,6 @@ def adopt(int bits):
     cdef View made = View()
     managed.version.major = 1
     managed.deleter = delete
-    managed.dl_tensor = DLTensor(&NUMBERS[0], DLDevice(kDLCPU, 0), 1, DLDataType(kDLInt, bits, 1), &ONE_AXIS[0], NULL, 0)
+    managed.dl_tensor = DLTensor(&NUMBERS[0], DLDevice(kDLCPU, 0), 1, DLDataType(kDLInt, bits, 1), &SHAPE[0], NULL, 0)
     api.adopt(managed, NULL, &made.view)
     return made

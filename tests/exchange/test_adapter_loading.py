@@ -1,5 +1,7 @@
 """When adapters load, and what they fall back on where a fast entry point is missing."""
 
+import sys
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -22,9 +24,9 @@ def test_a_framework_loads_only_when_its_array_or_name_appears():
 
         import pyarrow
         db.from_dlpack(bytearray(1))
-        assert "dlbridge.interop.pyarrow" not in sys.modules
+        assert "dlbridge.interop._pyarrow" not in sys.modules
         assert db.from_dlpack(pyarrow.array([1])).readonly
-        assert "dlbridge.interop.pyarrow" in sys.modules
+        assert "dlbridge.interop._pyarrow" in sys.modules
 
         class Uninstaller:
             def find_spec(self, module, *_):
@@ -94,7 +96,7 @@ def test_cupy_with_no_private_constructor():
 
 
 def test_jax_with_no_private_entry_points(jax, monkeypatch):
-    from dlbridge.interop import jax as adapter_module
+    from dlbridge.interop import _jax as adapter_module
 
     assert adapter_module._entry_points()[0] is not adapter_module._public_export
     with monkeypatch.context() as patch:
@@ -107,12 +109,15 @@ def test_jax_with_no_private_entry_points(jax, monkeypatch):
     assert (tensor.data_ptr, tensor.strides, tensor.readonly) == (source.data_ptr, (1, 3), True)
 
 
-def test_tensorflow_with_no_private_dtype_method(tf, monkeypatch):
-    from dlbridge.interop import tensorflow as adapter_module
+def test_tensorflow_with_no_private_entry_points(tf, monkeypatch):
+    from dlbridge.interop import _tensorflow as adapter_module
 
     with monkeypatch.context() as patch:
-        patch.setattr(adapter_module, "_EagerTensor", object)
+        patch.setitem(sys.modules, "tensorflow.python.eager", None)
+        assert adapter_module._entry_points()[1] is tf.experimental.dlpack.to_dlpack
         adapter = adapter_module.TensorFlowAdapter()
+    assert adapter_module._entry_points()[1] is not tf.experimental.dlpack.to_dlpack
+    assert adapter.build(db.from_dlpack(np.arange(3), copy=True)).numpy().tolist() == [0, 1, 2]
     assert adapter.read(tf.ones(2), None).shape == (2,)
     with pytest.raises(BufferError, match="string"):
         adapter.read(tf.constant("a"), None)

@@ -138,6 +138,7 @@ class Torch(Framework):
     def install(self):
         torch.Tensor.__dlpack_c_exchange_api__ = _new_capsule(self._table, _TABLE_NAME, None)
         torch.empty_strided = self._empty_strided
+        torch._C._cuda_getDevice = None  # in a CUDA build, so that all allocation takes the route above
         torch.cuda.current_stream = lambda device=None: self.current_stream(self._index(device))
         torch.cuda.caching_allocator_alloc = self._caching_allocator_alloc
         torch.cuda.caching_allocator_delete = self._caching_allocator_delete

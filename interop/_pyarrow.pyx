@@ -1,31 +1,40 @@
 """PyArrow: a producer only, and immutable."""
 
-from typing import Any
+cimport cython
+from dlbridge._adapter cimport Adapter
+from dlbridge._tensor cimport Tensor
 
 import pyarrow as pa
 
-from dlbridge._adapter import Adapter
 from dlbridge._lookup import adapter_named
-from dlbridge._tensor import Tensor
 
-_NUMBERS = (pa.IntegerArray, pa.FloatingPointArray)
+cdef tuple _NUMBERS = (pa.IntegerArray, pa.FloatingPointArray)
+cdef tuple MAX_VERSION = (1, 0)
 
 
-def _read_only(view: Any) -> Tensor:
+def _read_only(view):
     view.flags.writeable = False
     return adapter_named("numpy").read(view, None)
 
 
-class ArrowAdapter(Adapter):
-    def __init__(self) -> None:
-        super().__init__("pyarrow", immutable=True)
+@cython.final
+cdef class ArrowAdapter(Adapter):
+    cdef bint versioned
 
-    def owns(self, cls: type) -> bool:
+    def __init__(self):
+        Adapter.__init__(self, "pyarrow", immutable=True)
+        try:
+            pa.array([0]).__dlpack__(max_version=MAX_VERSION)
+            self.versioned = True
+        except TypeError:  # an older release
+            self.versioned = False
+
+    def owns(self, cls):
         return issubclass(cls, pa.Array | pa.ChunkedArray | pa.Tensor)
 
-    def read(self, array: Any, consumer: object) -> Tensor:
+    cpdef Tensor read(self, object array, object consumer):
         if isinstance(array, _NUMBERS) and not array.null_count:
-            return Adapter.read(self, array, None)
+            return self.adopt(array.__dlpack__(max_version=MAX_VERSION) if self.versioned else array.__dlpack__())
         if isinstance(array, pa.Tensor):
             return _read_only(array.to_numpy())
         if isinstance(array, pa.ChunkedArray):
@@ -42,7 +51,7 @@ class ArrowAdapter(Adapter):
             raise BufferError("Arrow packs booleans into bits; pass copy=None to unpack them")
         raise BufferError(f"Arrow type {array.type} is not a plain number; cast the array first")
 
-    def materialize(self, array: Any) -> object:
+    cpdef object materialize(self, object array):
         if pa.types.is_boolean(array.type) and not array.null_count:
             return array.to_numpy(zero_copy_only=False)
         return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else None

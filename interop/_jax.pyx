@@ -1,16 +1,17 @@
 """JAX. Its arrays are immutable, and its work runs on streams that it does not show."""
 
+cimport cython
+from dlbridge._adapter cimport Adapter
+from dlbridge._tensor cimport Tensor
+
 import functools
-from collections.abc import Callable
-from typing import Any
+import operator
 
 import jax
 import numpy as np
 
 from dlbridge._accepts import FLOAT8_DTYPES, STANDARD_DTYPES, Accepts
-from dlbridge._adapter import Adapter
-from dlbridge._device import Device, as_device
-from dlbridge._tensor import Tensor
+from dlbridge._device import as_device
 
 ACCEPTS = Accepts(
     dtypes=(*STANDARD_DTYPES, "bfloat16", *FLOAT8_DTYPES),
@@ -24,7 +25,7 @@ _DEFAULT_STREAM = 1
 
 
 @functools.cache
-def _placement(device: Device) -> tuple[Any, int | None]:
+def _placement(device):
     """JAX's device, and the stream on which it waits for memory from outside."""
     try:
         found = next(
@@ -42,33 +43,33 @@ def _placement(device: Device) -> tuple[Any, int | None]:
 class _Offer:
     """One capsule, in the form that JAX's public import takes."""
 
-    def __init__(self, capsule: object, device: Any) -> None:
+    def __init__(self, capsule, device):
         self._capsule = capsule
         self._device = (1, 0) if device.platform == "cpu" else (2, device.local_hardware_id)
 
-    def __dlpack__(self, **_: object) -> object:
+    def __dlpack__(self, **_):
         return self._capsule
 
-    def __dlpack_device__(self) -> tuple[int, int]:
+    def __dlpack_device__(self):
         return self._device
 
 
-def _has_cuda() -> bool:
+def _has_cuda():
     try:
         return bool(jax.local_devices(backend="cuda"))
     except RuntimeError:
         return False
 
 
-def _public_export(array: Any, stream: int | None) -> object:
+def _public_export(array, stream):
     return array.__dlpack__(stream=stream)
 
 
-def _public_import(capsule: object, device: Any, stream: int | None, copy: bool) -> object:
+def _public_import(capsule, device, stream, copy):
     return jax.dlpack.from_dlpack(_Offer(capsule, device), copy=copy)
 
 
-def _entry_points() -> tuple[Callable[..., object], Callable[..., object]]:
+def _entry_points():
     """The compiled functions behind JAX's export and import if they work, else the public ones."""
     try:
         from jaxlib import _jax
@@ -76,7 +77,7 @@ def _entry_points() -> tuple[Callable[..., object], Callable[..., object]]:
         export, import_ = _jax.buffer_to_dlpack_managed_tensor, _jax.dlpack_managed_tensor_to_buffer
         cpu = jax.local_devices(backend="cpu")[0]
         probe = import_(np.arange(3, dtype=np.int32).__dlpack__(), cpu, None, None)
-        offer: Any = _Offer(export(probe, None), cpu)
+        offer = _Offer(export(probe, None), cpu)
         if np.from_dlpack(offer).tolist() == [0, 1, 2]:
             return export, import_
     except (ImportError, AttributeError, TypeError, RuntimeError):
@@ -84,7 +85,7 @@ def _entry_points() -> tuple[Callable[..., object], Callable[..., object]]:
     return _public_export, _public_import
 
 
-def _explain(array: Any, error: Exception) -> BufferError:
+def _explain(array, error):
     if isinstance(array, jax.core.Tracer):
         return BufferError("a traced JAX value has no memory; call dlbridge outside jit and grad")
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
@@ -92,20 +93,25 @@ def _explain(array: Any, error: Exception) -> BufferError:
     return BufferError(f"JAX cannot share this array: {error}")
 
 
-class JaxAdapter(Adapter):
-    def __init__(self) -> None:
-        super().__init__("jax", ACCEPTS, immutable=True)
+@cython.final
+cdef class JaxAdapter(Adapter):
+    cdef object _export, _import
+    cdef bint _has_cuda, _cpu_only
+
+    def __init__(self):
+        Adapter.__init__(self, "jax", ACCEPTS, immutable=True)
         self._export, self._import = _entry_points()
         self._has_cuda = _has_cuda()
+        self._cpu_only = jax.default_backend() == "cpu" and not self._has_cuda
 
-    def owns(self, cls: type) -> bool:
+    def owns(self, cls):
         return issubclass(cls, jax.Array | jax.core.Tracer)
 
-    def read(self, array: Any, consumer: object) -> Tensor:
+    cpdef Tensor read(self, object array, object consumer):
         try:
             if array.is_deleted():  # first, as platform() would crash on it
                 raise BufferError("this JAX array was deleted or donated, so it has no memory")
-            platform = array.platform()
+            platform = "cpu" if self._cpu_only else array.platform()
             if platform == "cpu":
                 try:
                     return self.from_buffer(array)  # half the cost of DLPack
@@ -121,21 +127,23 @@ class JaxAdapter(Adapter):
             raise _explain(array, error) from None
         raise BufferError("this JAX array is sharded over several devices; pass copy=None to gather it")
 
-    def materialize(self, array: Any) -> object:
+    cpdef object materialize(self, object array):
         if isinstance(array, jax.core.Tracer) or array.is_deleted() or array.is_fully_replicated:
             return None
-        return jax.device_put(array, min(array.devices(), key=lambda device: device.id))
+        return jax.device_put(array, min(array.devices(), key=operator.attrgetter("id")))
 
-    def current_stream(self, device_id: int) -> int | None:
+    cpdef object current_stream(self, int device_id):
         return _placement(as_device(device_id))[1]
 
-    def check_consumable(self, tensor: Tensor) -> None:
+    def check_consumable(self, tensor):
         if tensor.dtype.name in _NEED_X64 and not jax.config.jax_enable_x64:
             raise BufferError(
                 f"JAX would narrow {tensor.dtype} to 32 bits; "
                 "call jax.config.update('jax_enable_x64', True), or convert the dtype first"
             )
 
-    def build(self, tensor: Tensor) -> object:
-        self.check_consumable(tensor)
-        return self._import(self.capsule(tensor), *_placement(tensor.device), False)
+    cpdef object build(self, Tensor tensor):
+        if tensor.dtype.itemsize >= 8:
+            self.check_consumable(tensor)
+        device, stream = _placement(tensor.device)
+        return self._import(self.capsule(tensor), device, stream, False)

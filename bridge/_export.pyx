@@ -1,0 +1,52 @@
+"""`Tensor.__dlpack__`: the consumer's stream, device, copy and version requests."""
+
+from libc.stdint cimport uint64_t
+from dlbridge cimport _streams
+from dlbridge._capsule cimport export_capsule
+from dlbridge._device cimport as_device, device_from_dlpack, on_cuda, on_host, same_place
+from dlbridge._lookup cimport kept_stream
+from dlbridge._streams cimport Stream, as_stream, block_host, make_ready
+from dlbridge._tensor cimport Tensor, export_flags, hand_over, publish, stream_of, summary
+from dlbridge.dlpack cimport DLPACK_FLAG_BITMASK_IS_COPIED, DLDevice, DLTensor, kDLCPU, kDLCUDAManaged
+
+from dlbridge.registry import services
+
+
+def export(Tensor tensor not None, stream, max_version, dl_device, copy):
+    cdef bint versioned = max_version is not None and max_version[0] >= 1
+    cdef DLDevice device = tensor.dl.device if dl_device is None else as_device(tuple(dl_device)).dl
+    cdef bint managed_to_host = device.device_type == kDLCPU and tensor.dl.device.device_type == kDLCUDAManaged
+    cdef bint moves = not (managed_to_host or same_place(tensor.dl.device, device))
+    cdef Stream consumer = None
+    cdef uint64_t flags = 0
+    if on_cuda(device):
+        consumer = _streams.LEGACY if stream is None else as_stream(stream)
+    elif on_host(device):
+        if stream is not None and stream != -1:
+            raise ValueError(f"host memory has no streams; pass stream=None, not {stream!r}")
+    elif not moves and tensor.origin is not None:
+        tensor.origin.__dlpack__(stream=stream)  # only the producer can order another kind of device
+    if moves and copy is not None and not copy:
+        raise BufferError(f"{summary(tensor)} cannot reach {device_from_dlpack(device)} under copy=False")
+    # The protocol passes a bare handle and promises nothing of its life. So it is used after this call,
+    # for the release, only if it is a framework's current stream, whose object we can keep.
+    cdef Stream kept = None if consumer is None else kept_stream(consumer, device.device_id)
+    if copy or moves:
+        tensor = services["duplicate"](tensor, "__dlpack__ asked", device_from_dlpack(device), stream=kept)
+        device = tensor.dl.device
+        flags = DLPACK_FLAG_BITMASK_IS_COPIED
+    if not versioned and export_flags(tensor):
+        raise BufferError(
+            f"a legacy DLPack capsule cannot say that {summary(tensor)} is "
+            f"{'read-only' if tensor.readonly else 'padded'}; pass max_version=(1, 0), or use dlbridge.convert"
+        )
+    publish(tensor, "a DLPack capsule")
+    if kept is not None:
+        tensor = hand_over(tensor, kept)
+    elif consumer is not None:
+        make_ready(stream_of(tensor), consumer, device.device_id)
+    elif on_cuda(tensor.dl.device):
+        block_host(stream_of(tensor), tensor.dl.device.device_id, "the consumer has no streams")
+    cdef DLTensor relabelled = tensor.dl
+    relabelled.device = device
+    return export_capsule(&relabelled, flags | export_flags(tensor), tensor, versioned)

@@ -1,0 +1,3 @@
+from dlbridge._adapter import Adapter
+
+class BufferAdapter(Adapter): ...
