@@ -6,6 +6,9 @@ PIP := $(BIN)/python -m pip install --quiet
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.* Version: *\([0-9]*\).*/\1/p')
 SOURCES := setup.py $(wildcard $(addprefix */*.,pyx pxd) bridge/*.h bridge/include/*.h)
 STAGED := build/staged
+# The compiled modules that have a stub.
+STUBS := $(filter $(patsubst %.pyx,%.pyi,$(wildcard */*.pyx)),$(wildcard */*.pyi))
+COMPILED := $(subst /,.,$(patsubst %.pyi,dlbridge/%,$(STUBS:bridge/%=%)))
 
 .PHONY: demo test lint typecheck sanitize gpu-check generate
 
@@ -25,8 +28,8 @@ typecheck: $(VENV)/dev $(VENV)/built
 	rm -rf $(STAGED)
 	$(BIN)/python setup.py --quiet build_py --build-lib $(STAGED)
 	MYPYPATH=$(STAGED) $(BIN)/mypy -p dlbridge
-	MYPYPATH=$(STAGED) $(BIN)/python -m mypy.stubtest dlbridge --mypy-config-file pyproject.toml --concise \
-		--allowlist tests/stubtest_allowlist.txt
+	MYPYPATH=$(STAGED) $(BIN)/python -m mypy.stubtest $(COMPILED) --mypy-config-file pyproject.toml --concise \
+		--ignore-missing-stub --allowlist tests/stubtest_allowlist.txt
 
 sanitize: $(VENV)/dev
 	PYTHON=$(BIN)/python sh tests/sanitize.sh

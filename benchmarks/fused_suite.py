@@ -1,5 +1,6 @@
 """Five elementwise ops as one function."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,3 +44,21 @@ def cases(options: Options, device: str, dtype: str) -> Iterator[Case]:
                 quick=True,
                 helpers={"five_ops": five_ops},
             )
+        if "torch" in peers:
+            yield _with_gradient(device, dtype, size)
+
+
+def _with_gradient(device: str, dtype: str, size: int) -> Case:
+    plain = matrix("torch", device, dtype, size)
+    both_passes = f"torch.autograd.grad({_CALL}, x, g)[0]"
+    return compute.case(
+        Work("fused", "five ops and their gradient", device, dtype, "contiguous", size),
+        {"x": dataclasses.replace(plain, requires_grad=True), "y": plain, "z": plain, "g": plain},
+        (
+            ours(both_passes, "function = db.fuse(five_ops)"),
+            Route("eager torch", both_passes, setup="function = five_ops"),
+        ),
+        "g * (y * (x - y) + x * y + z)",
+        memory_bound=False,
+        helpers={"five_ops": five_ops},
+    )

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 
-def call(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     if "torch" in sys.modules:
         import torch
 
@@ -13,5 +13,5 @@ def call(op: Any, /, *args: Any, **kwargs: Any) -> Any:
             # Dynamo runs an import for real, and this one defines the custom op.
             from dlbridge.interop import torch_compile
 
-            return torch_compile.call(op, args, kwargs)
-    return operator.call(op, *args, **kwargs)
+            return torch_compile.call(self, args, kwargs)
+    return operator.call(self, *args, **kwargs)
