@@ -4,6 +4,8 @@ from libc.stdint cimport uintptr_t
 
 import os
 
+from dlbridge.errors import CudaError, CudaOutOfMemoryError
+
 ENTRY_POINTS = (
     "cuInit", "cuGetErrorName", "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuCtxGetCurrent",
     "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuEventCreate", "cuEventRecord", "cuEventQuery",
@@ -22,17 +24,6 @@ cdef str AFTER_FORK = (
 )
 cdef Handle primary_contexts[MAX_DEVICES]
 cdef bint forked = False
-
-
-class CudaError(RuntimeError):
-    """The CUDA driver is missing, or one of its calls failed."""
-
-
-class CudaOutOfMemoryError(CudaError, MemoryError):
-    """The driver has no memory left."""
-
-
-CudaError.__module__ = "dlbridge"
 
 
 def forget_after_fork():

@@ -9,7 +9,7 @@ from dlbridge._streams cimport Stream, capture_of, handle_of, order, record_even
 
 import gc
 
-from dlbridge._driver import CudaError
+from dlbridge.errors import CudaError
 
 postponed = []
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from dlbridge import _driver
+from dlbridge.errors import CudaError
 
 _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MAX_SHARED_OPT_IN = 16, 75, 76, 97
 _POINTER_MEMORY_TYPE, _POINTER_IS_MANAGED, _POINTER_DEVICE = 2, 8, 9
@@ -28,7 +29,7 @@ def open_library() -> Any:
     try:
         return ctypes.CDLL(name)
     except OSError as error:
-        raise _driver.CudaError(
+        raise CudaError(
             f"this needs an NVIDIA driver, and {name} could not be loaded ({error}); "
             "install the driver, or keep the arrays on the CPU"
         ) from None

@@ -3,7 +3,7 @@ from dlbridge._device cimport Device
 from dlbridge._streams cimport Stream
 from dlbridge._tensor cimport Tensor
 
-cdef Tensor take(object array, Adapter source, object consumer, Device wanted, int* mode)
+cdef Tensor read_or_copy(object array, Adapter source, object consumer, Device wanted, int* mode)
 cdef Tensor as_handle(Tensor tensor, Stream stream)
 cdef object share(object array, Adapter target, object copy, object device, object stream, bint allow_readonly)
 
@@ -19,3 +19,20 @@ cdef inline int copy_mode(object copy) except -1:
     if copy not in (0, 1):
         raise TypeError(f"copy must be False, None or True, not {copy!r}")
     return ALWAYS if copy else NEVER
+
+
+cdef inline Tensor take(object array, Adapter source, object consumer, Device wanted, int* mode):
+    """A Tensor that may be kept."""
+    cdef Tensor tensor
+    if mode[0] == NEVER and wanted is None:
+        tensor = source.read(array, consumer)
+    else:
+        tensor = read_or_copy(array, source, consumer, wanted, mode)
+    if tensor.needs_gradient:
+        raise BufferError(
+            "this tensor requires grad, and sharing it would cut the graph silently; pass x.detach(), "
+            "use torch.no_grad(), or give the function a gradient with dlbridge.wrap(..., backward=)"
+        )
+    if tensor is not array:
+        tensor.source.retain(tensor)
+    return tensor

@@ -13,6 +13,7 @@ from dlbridge._tensor cimport (
 from dlbridge.dlpack cimport DLDeviceType, kDLCPU, kDLCUDA, kDLCUDAManaged
 
 from dlbridge import registry, tracing
+from dlbridge.errors import CudaError
 
 cdef object services = registry.services
 cdef list listeners = tracing.listeners
@@ -21,27 +22,16 @@ cdef enum:
     TORCH, CUPY, NUMPY, JAX, TENSORFLOW
 
 
-cdef Tensor take(object array, Adapter source, object consumer, Device wanted, int* mode):
-    """A Tensor that may be kept. One that had to be materialised is still to be copied into our own memory."""
-    cdef Tensor tensor
+cdef Tensor read_or_copy(object array, Adapter source, object consumer, Device wanted, int* mode):
     if wanted is not None and type(consumer) is Stream and consumer is not _streams.UNORDERED:
         consumer = None  # that stream is of the wanted device, which the array may not be on
-    if mode[0] == NEVER:
-        tensor = source.read(array, consumer)
-    else:
-        try:
-            tensor = source.read(array, consumer)
-        except BufferError as refusal:
-            tensor = read_materialized(source, array, refusal)
-            mode[0] = ALWAYS
-    if tensor.needs_gradient:
-        raise BufferError(
-            "this tensor requires grad, and sharing it would cut the graph silently; pass x.detach(), "
-            "use torch.no_grad(), or give the function a gradient with dlbridge.wrap(..., backward=)"
-        )
-    if tensor is not array:
-        tensor.source.retain(tensor)
-    return tensor
+    try:
+        return source.read(array, consumer)
+    except BufferError as refusal:
+        if mode[0] == NEVER:
+            raise
+        mode[0] = ALWAYS  # what the framework materialises is still to be copied into aligned memory
+        return read_materialized(source, array, refusal)
 
 
 cdef Tensor as_handle(Tensor tensor, Stream stream):
@@ -59,7 +49,7 @@ cdef bint is_managed(Tensor tensor) except -1:
     """Some frameworks show managed memory as device memory, and only the driver knows better."""
     if tensor.dl.device.device_type != kDLCUDA or tensor.extent.size == 0:
         return tensor.dl.device.device_type == kDLCUDAManaged
-    from dlbridge import CudaError, driver
+    from dlbridge import driver
 
     try:
         return driver.locate(<uintptr_t>tensor.dl.data) == "cuda_managed"
@@ -189,6 +179,9 @@ cdef object share(object array, Adapter target, object copy, object device, obje
 
 def from_dlpack(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
     """A Tensor over any array, DLPack capsule, buffer, or object with an array interface."""
+    cdef int mode = NEVER
+    if copy is False and device is None and stream is None and not listeners:
+        return take(x, adapter_for(x), None, None, &mode)
     return share(x, _lookup.TENSOR_ADAPTER, copy, device, stream, allow_readonly)
 
 

@@ -20,7 +20,6 @@ import numpy
 
 from dlbridge import registry
 from dlbridge.interop._buffers import BufferAdapter
-from dlbridge.interop.protocols import is_operand
 
 cdef extern from "Python.h":
     int Py_EnterRecursiveCall(const char*) except *
@@ -36,7 +35,7 @@ cdef bint is_array(object value) except -1:
         return False
     if not isinstance(adapter_for(value), BufferAdapter):
         return True
-    return not isinstance(value, NOT_ARRAYS) and is_operand(value)
+    return not isinstance(value, NOT_ARRAYS) and registry.services["is_operand"](value)
 
 
 cdef bint needs_gradient(object array) except -1:

@@ -13,28 +13,27 @@ class Symbol:
 
 @final
 class Op:
-    """A function of arrays that replays one cached plan per signature.
-
-    `signature` gives the parameters, with their kinds and defaults. Those named in `operands` take arrays,
-    Python scalars or None; `out` is the destination; the rest must be hashable and go to the planner.
-    `definition` is the maker's own record (the table entry, the fused function), for other layers to read.
-    """
+    """A function of arrays that replays one cached plan per signature."""
 
     __name__: str
     __signature__: Signature
     token: str
     operands: tuple[str, ...]
-    planner: Planner
     definition: Any
-    def __new__(
-        cls,
-        name: str,
+    def __new__(cls, name: str) -> Op: ...
+    def define(
+        self,
         signature: Signature,
         operands: Sequence[str],
         planner: Planner,
         definition: object = None,
         doc: str | None = None,
-    ) -> Op: ...
+    ) -> Op:
+        """`signature` gives the parameters, with their kinds and defaults; none may be variadic.
+
+        Those named in `operands` take arrays, Python scalars or None; `out` is the destination; the rest must
+        be hashable and go to the planner. `definition` is the maker's own record, for other layers to read.
+        """
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
     def invoke(self, operands: Sequence[Any], parameters: Mapping[str, Any]) -> Any:
         """Call with the operands in order, and every other parameter by name."""

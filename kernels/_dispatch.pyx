@@ -16,11 +16,9 @@ from dlbridge.kernels._replay cimport MAX_OPERANDS, Replay
 
 import os
 import weakref
-from inspect import Parameter
 
 from dlbridge import registry
 from dlbridge.kernels.placement import permit_move
-from dlbridge.kernels.plan import Array, Request
 
 cdef extern from *:
     """
@@ -40,7 +38,7 @@ cdef enum:
     HOST = -1
 
 cdef object services = registry.services
-cdef object REQUIRED = Parameter.empty, OUT = "out"
+cdef object REQUIRED = object(), OUT = "out"
 # How a compiled graph names an op. No other process has the same token, so no cached graph can go stale.
 by_token = weakref.WeakValueDictionary()
 
@@ -63,9 +61,8 @@ cdef class Op:
     cdef void* vectorcall
     cdef dict __dict__
     cdef object __weakref__
-    cdef readonly tuple operands
-    cdef readonly object planner
-    cdef readonly object definition
+    cdef Py_ssize_t operand_count
+    cdef object planner
     cdef str name
     # Arguments are bound to slots: the operands, then `out`, then the other parameters.
     cdef tuple slot_names
@@ -75,41 +72,47 @@ cdef class Op:
     cdef int positional_slots[MAX_PARAMETERS]
     cdef int positional_count
     cdef object unchanged
-    cdef dict plans
+    cdef dict plans  # None until the op is defined
     cdef Replay last_replay
     cdef bytes last_key
     cdef tuple last_settings
 
-    def __cinit__(self, str name, signature, operands, planner, definition=None, doc=None):
-        parameters = signature.parameters
-        self.name, self.operands, self.planner, self.definition = name, tuple(operands), planner, definition
-        self.slot_names = (*operands, "out", *[key for key in parameters if key not in (*operands, "out")])
-        if len(self.operands) > MAX_OPERANDS or len(self.slot_names) > MAX_PARAMETERS:
-            raise ValueError(f"{name} has {len(parameters)} parameters; the limit is {<int>MAX_OPERANDS}")
-        self.defaults = tuple([parameters[key].default if key in parameters else None for key in self.slot_names])
-        self.keyword_slots = {}
-        for key, parameter in parameters.items():
-            if parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
-                raise TypeError(f"{name} takes {parameter}; give each parameter a name of its own")
-            if parameter.kind != Parameter.POSITIONAL_ONLY:
-                self.keyword_slots[key] = self.slot_names.index(key)
-            if parameter.kind != Parameter.KEYWORD_ONLY:
-                self.positional_slots[self.positional_count] = self.slot_names.index(key)
-                self.positional_count += 1
-        self.out_slot = self.keyword_slots.get(OUT, -1)
-        self.plans = {}
-        vars(self).update(__name__=name, __qualname__=name, __signature__=signature, __doc__=doc)
-        vars(self)["token"] = token = f"{name}:{os.urandom(8).hex()}"
+    def __cinit__(self, str name not None):
+        self.name = name
+        token = f"{name}:{os.urandom(8).hex()}"
+        vars(self).update(__name__=name, __qualname__=name, token=token)
         by_token[token] = self
         self.vectorcall = <void*>call
         enable_vectorcall(self, &self.vectorcall)
 
+    def define(self, signature, operands, planner, definition=None, doc=None):
+        parameters = signature.parameters
+        self.operand_count = len(operands)
+        self.slot_names = (*operands, "out", *[key for key in parameters if key not in (*operands, "out")])
+        if self.operand_count > MAX_OPERANDS or len(self.slot_names) > MAX_PARAMETERS:
+            raise ValueError(f"{self.name} has {len(parameters)} parameters; the limit is {<int>MAX_OPERANDS}")
+        defaults = {key: REQUIRED if each.default is each.empty else each.default for key, each in parameters.items()}
+        self.defaults = tuple(map(defaults.get, self.slot_names))
+        self.keyword_slots, self.positional_count = {}, 0
+        for key, parameter in parameters.items():
+            if parameter.kind != parameter.POSITIONAL_ONLY:
+                self.keyword_slots[key] = self.slot_names.index(key)
+            if parameter.kind != parameter.KEYWORD_ONLY:
+                self.positional_slots[self.positional_count] = self.slot_names.index(key)
+                self.positional_count += 1
+        self.out_slot = self.keyword_slots.get(OUT, -1)
+        self.planner = planner
+        vars(self).update(__signature__=signature, __doc__=doc, operands=tuple(operands), definition=definition)
+        self.plans = {}
+        return self
+
     def invoke(self, operands, parameters):
         """Call with the operands in order, and every other parameter by name."""
         cdef PyObject* slots[MAX_PARAMETERS]
-        cdef tuple values = (*operands, None, *[parameters[key] for key in self.slot_names[len(self.operands) + 1:]])
+        load_definition(self)
+        cdef tuple values = (*operands, None, *[parameters[key] for key in self.slot_names[self.operand_count + 1:]])
         if len(values) != len(self.slot_names):
-            raise TypeError(f"{self.name} has {len(self.operands)} operands, not {len(operands)}")
+            raise TypeError(f"{self.name} has {self.operand_count} operands, not {len(operands)}")
         for slot in range(len(values)):
             slots[slot] = PyTuple_GET_ITEM(values, slot)
         return dispatch(self, slots)
@@ -127,9 +130,31 @@ cdef class Op:
         return self.__qualname__  # found by name in its own module, as a function is
 
 
+cdef int load_definition(Op op) except -1:
+    """The public ops exist from import on, but the table that defines them is slow to import, and waits."""
+    if op.plans is None and services["ops"].get(op.name) is not op:
+        raise TypeError(f"the op {op.name} is not defined")
+    return 0
+
+
+class DefinedLater:
+    """An attribute that define() sets, which hides this one."""
+
+    def __init__(self, name):
+        self.name = name
+
+    def __get__(self, op, owner):
+        if op is None:
+            return None
+        load_definition(op)
+        return vars(op)[self.name]
+
+
 cdef object call(Op op, PyObject** arguments, size_t flagged_count, PyObject* keywords):
     cdef PyObject* slots[MAX_PARAMETERS]
     cdef Py_ssize_t slot, position, count = PyVectorcall_NARGS(flagged_count)
+    if op.plans is None:
+        load_definition(op)
     if count > op.positional_count:
         raise TypeError(f"{op.name}{op.__signature__} got {count} positional arguments")
     for slot in range(len(op.slot_names)):
@@ -152,21 +177,21 @@ cdef object call(Op op, PyObject** arguments, size_t flagged_count, PyObject* ke
 
 
 cdef tuple given_operands(Op op, PyObject** slots):
-    return tuple([<object>slots[slot] for slot in range(len(op.operands))])
+    return tuple([<object>slots[slot] for slot in range(op.operand_count)])
 
 
 cdef tuple settings_of(Op op, PyObject** slots):
     """The arguments that are neither operands nor `out`, made hashable."""
     cdef list settings = []
     cdef Py_ssize_t slot
-    for slot in range(len(op.operands) + 1, len(op.slot_names)):
+    for slot in range(op.operand_count + 1, len(op.slot_names)):
         value = <object>slots[slot]
         settings.append(tuple(value) if type(value) is list else value)
     return tuple(settings)
 
 
 cdef dict parameters_of(Op op, PyObject** slots):
-    return dict(zip(op.slot_names[len(op.operands) + 1:], settings_of(op, slots)))
+    return dict(zip(op.slot_names[op.operand_count + 1:], settings_of(op, slots)))
 
 
 cdef int place_of(Op op, Tensor tensor) except -2:
@@ -178,7 +203,7 @@ cdef int place_of(Op op, Tensor tensor) except -2:
 
 
 cdef object dispatch(Op op, PyObject** slots):
-    cdef Py_ssize_t count = len(op.operands)
+    cdef Py_ssize_t count = op.operand_count
     cdef list values = [None] * (count + (slots[count] != <PyObject*>None))
     result = read_and_run(op, slots, values)
     recycle_all(values)
@@ -187,7 +212,7 @@ cdef object dispatch(Op op, PyObject** slots):
 
 cdef object read_and_run(Op op, PyObject** slots, list values):
     """`values` receives the operands as Tensors and numbers, and then the results."""
-    cdef Py_ssize_t slot, count = len(op.operands)
+    cdef Py_ssize_t slot, count = op.operand_count
     cdef Tensor tensor, lead = None, out = None, differentiable = None
     cdef object lead_array = None, out_array = <object>slots[count]
     for slot in range(count + 1):
@@ -265,7 +290,7 @@ cdef inline int alignment_of(Tensor tensor) noexcept:
 
 cdef Replay find_replay(Op op, list values, PyObject** slots, int place):
     cdef int64_t words[KEY_WORDS]
-    cdef Py_ssize_t position, length = 1, first_setting = len(op.operands) + 1
+    cdef Py_ssize_t position, length = 1, first_setting = op.operand_count + 1
     cdef Tensor tensor
     words[0] = place
     for value in values:
@@ -321,18 +346,21 @@ cdef object describe(Op op, object value, int place):
             f"{summary(tensor)} starts at {<uintptr_t>tensor.dl.data:#x}, which the GPU cannot load as "
             f"{tensor.dtype}; copy it first, with from_dlpack(x, copy=True)"
         )
-    return Array(tensor.shape, tensor.strides, tensor.dtype, alignment_of(tensor))
+    return services["plans"].Array(tensor.shape, tensor.strides, tensor.dtype, alignment_of(tensor))
 
 
 cdef Replay plan_call(Op op, list values, dict parameters, int place):
-    cdef Py_ssize_t count = len(op.operands)
+    cdef Py_ssize_t count = op.operand_count
     described = [describe(op, value, place) for value in values]
     out = described[count] if len(described) > count else None
-    plan = op.planner(Request(tuple(described[:count]), parameters, out, None if place == HOST else place))
+    request = services["plans"].Request(tuple(described[:count]), parameters, out, None if place == HOST else place)
+    plan = op.planner(request)
     if out is not None and plan.composite is None and len(plan.results) != 1:
         raise TypeError(f"{op.name} has {len(plan.results)} results, so it takes no out=")
     return Replay(op.name, plan, count)
 
 
+for attribute in ("__signature__", "__doc__", "operands", "definition"):
+    set_type_attribute(Op, attribute.encode(), DefinedLater(attribute))
 # Calls use the C slot. Only torch.compile, which cannot trace compiled code, looks this one up.
 set_type_attribute(Op, "__call__", services["traceable_call"])

@@ -4,15 +4,12 @@ import functools
 from typing import Any, NamedTuple
 
 from dlbridge import driver
+from dlbridge.errors import CompileError
 from dlbridge.kernels import disk_cache
 
 _OPTIONS = ("--std=c++17",)
 _CACHED_BINARIES = 256
 _INSTALL = "install dlbridge's cuda13 extra (cuda12 for a CUDA 12 driver)"
-
-
-class CompileError(RuntimeError):
-    """NVRTC rejected the source; the message is its log."""
 
 
 class Binary(NamedTuple):

@@ -57,8 +57,9 @@ class Definition:
             return self.planner(self, request)
         return plan_graph(self.name, [self.node_for(request)], request)
 
-    def op(self) -> Op:
-        return Op(self.name, with_out(self.signature), self.operands, self.plan, self, self.summary)
+    def op(self, declared: Op | None = None) -> Op:
+        op = declared or Op(self.name)
+        return op.define(with_out(self.signature), self.operands, self.plan, self, self.summary)
 
 
 def call_by_name(function: Callable[..., Any], signature: Signature, arguments: Mapping[str, Any]) -> Any:

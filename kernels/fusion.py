@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, overload
+from typing import Any
 
 from dlbridge._dtype import DType
 from dlbridge.kernels import graph, promotion
@@ -39,7 +39,7 @@ class Fused:
         self.taping: Op | None = None  # made by tapes.py, once a gradient is needed
 
     def op(self) -> Op:
-        return Op(self.name, with_out(self.signature), self.operands, self.plan, self)
+        return Op(self.name).define(with_out(self.signature), self.operands, self.plan, self)
 
     def inline(self, operands: Sequence[Any], parameters: Mapping[str, Any]) -> Any:
         """Run the Python function itself."""
@@ -61,7 +61,7 @@ class Fused:
 
         formulas = [formula for formula, _ in trace.derived]
         names = [f"x{slot}" for slot in range(len(self.operands) + len(formulas))]
-        inner = Op(self.name, with_out(positional_signature(names)), names, plan_inner)
+        inner = Op(self.name).define(with_out(positional_signature(names)), names, plan_inner)
         return Plan(
             composite=lambda *operands, out: inner(*operands, *[each(operands) for each in formulas], out)
         )
@@ -128,18 +128,7 @@ class Trace:
         return dataclasses.replace(value.node) if value.node in self._results else value.node
 
 
-@overload
-def fuse(function: Callable[..., Any], /, *, static: Sequence[str] = ()) -> Op: ...
-@overload
-def fuse(*, static: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Op]: ...
-def fuse(function: Callable[..., Any] | None = None, /, *, static: Sequence[str] = ()) -> Any:
-    """Turn a function of elementwise ops and operators, optionally ending in reductions, into one kernel.
-
-    Its arguments are arrays, Python scalars or None; a new scalar value is not a new trace. The parameters
-    named in `static` are instead passed as they are (an axis, a flag, a dtype), with one trace per value.
-    """
-    if function is None:
-        return functools.partial(fuse, static=static)
+def fused_op(function: Callable[..., Any], static: Sequence[str]) -> Op:
     fused = Fused(function, [static] if isinstance(static, str) else static)
     op = fused.op()
     functools.update_wrapper(op, function, updated=())

@@ -4,19 +4,21 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dlbridge.kernels import graph, promotion
 from dlbridge.kernels.graph import Apply, Constant, Load, Node, Position, Reduce, Scalar
+from dlbridge.kernels.shapes import inherited_strides
 from dlbridge.layouts import dense_strides
 
 Step = Callable[..., object]  # step(*arguments, out)
 
 # NumPy adds pairwise only along the innermost axis. Past this many additions in a row float32 drifts.
 _LONGEST_SERIAL_SUM = 1 << 15
+_BLOCK_ELEMENTS = 1 << 15
 _DOUBLED = {promotion.FLOAT32: promotion.FLOAT64, promotion.COMPLEX64: promotion.COMPLEX128}
 _WANT_KEYWORD_OUT = (np.maximum, np.minimum)  # NumPy deprecates their positional one
 
@@ -87,16 +89,58 @@ def _serial_length(node: Reduce) -> int:
     return math.prod(node.domain[axis] for axis in node.axes) // run
 
 
-def _allocator(node: Node) -> Callable[[], NDArray[Any]]:
-    if 0 in node.shape or node.strides == dense_strides(node.shape):
-        return functools.partial(np.empty, node.shape, node.dtype.numpy)
-    strides = [stride * node.dtype.itemsize for stride in node.strides]
-    return lambda: np.ndarray(node.shape, node.dtype.numpy, strides=strides)
+class _Blocks(NamedTuple):
+    """Slabs of the results along one axis, small enough for the temporaries to stay in the cache."""
+
+    axis: int  # negative, as broadcasting counts from the right
+    extent: int
+    rows: int
+
+    def spans(self, shape: Sequence[int]) -> bool:
+        return len(shape) >= -self.axis and shape[self.axis] > 1
+
+    def cut(self, value: Any, start: int, stop: int) -> Any:
+        if isinstance(value, np.ndarray) and self.spans(value.shape):
+            return value[(..., slice(start, stop), *[slice(None)] * (-self.axis - 1))]
+        return value
+
+
+def _blocks(results: Sequence[Node], nodes: Sequence[Node]) -> _Blocks | None:
+    shape, strides = results[0].shape, results[0].strides
+    if (
+        math.prod(shape) < 4 * _BLOCK_ELEMENTS
+        or sum(isinstance(node, Apply) for node in nodes) < 2
+        or any(isinstance(node, Reduce | Position) for node in nodes)
+        or any(result.shape != shape for result in results)
+    ):
+        return None
+    axis = max(range(-len(shape), 0), key=lambda each: (shape[each] > 1, strides[each]))
+    # Cutting across an operand's memory order would fetch each of its cache lines many times.
+    if any(
+        isinstance(node, Load)
+        and node.shape == shape
+        and abs(node.strides[axis]) * shape[axis] < math.prod(shape)
+        for node in nodes
+    ):
+        return None
+    return _Blocks(axis, shape[axis], max(_BLOCK_ELEMENTS * shape[axis] // math.prod(shape), 2))
+
+
+def _allocator(node: Node, blocks: _Blocks | None = None) -> Callable[[], NDArray[Any]]:
+    shape, strides = list(node.shape), node.strides
+    if blocks and blocks.spans(shape):
+        shape[blocks.axis] = blocks.rows
+        strides = inherited_strides(tuple(shape), [strides])
+    if 0 in shape or strides == dense_strides(shape):
+        return functools.partial(np.empty, tuple(shape), node.dtype.numpy)
+    byte_strides = [stride * node.dtype.itemsize for stride in strides]
+    return lambda: np.ndarray(shape, node.dtype.numpy, strides=byte_strides)
 
 
 def _interpreter(results: Sequence[Node], operand_count: int) -> Step:
     """Values live in cells: the operands, the results, then constants and reusable temporaries."""
     nodes = graph.walk(results)
+    blocks = _blocks(results, nodes)
     last_user = {argument: node for node in nodes for argument in node.arguments}
     cell_of = {node: cell for cell, node in enumerate(results, operand_count)}
     makers: list[Callable[[], NDArray[Any]]] = []
@@ -126,7 +170,9 @@ def _interpreter(results: Sequence[Node], operand_count: int) -> Step:
                 if isinstance(argument, Apply) and last_user[argument] is node and argument not in results:
                     spare_like(argument).append(cell_of[argument])
             if node not in cell_of:
-                cell_of[node] = spare_like(node).pop() if spare_like(node) else new_cell(_allocator(node))
+                cell_of[node] = (
+                    spare_like(node).pop() if spare_like(node) else new_cell(_allocator(node, blocks))
+                )
             step = _step(node)
             step = _ufunc_step(step) if step in _WANT_KEYWORD_OUT else step
             program.append((step, itemgetter(*(cell_of[each] for each in (*node.arguments, node)))))
@@ -136,7 +182,16 @@ def _interpreter(results: Sequence[Node], operand_count: int) -> Step:
         for step, arguments_in in program:
             step(*arguments_in(cells))
 
-    return run
+    def run_in_blocks(blocks: _Blocks, *values: Any) -> None:
+        made = [make() for make in makers]
+        for start in range(0, blocks.extent, blocks.rows):
+            rows = min(blocks.rows, blocks.extent - start)
+            cells = [blocks.cut(value, start, start + rows) for value in values]
+            cells += made if rows == blocks.rows else [blocks.cut(value, 0, rows) for value in made]
+            for step, arguments_in in program:
+                step(*arguments_in(cells))
+
+    return functools.partial(run_in_blocks, blocks) if blocks else run
 
 
 def _store_scalar(value: complex, out: NDArray[Any]) -> None:

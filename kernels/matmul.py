@@ -18,6 +18,7 @@ from dlbridge._tensor import Tensor
 from dlbridge.kernels import promotion
 from dlbridge.kernels.definition import Definition
 from dlbridge.kernels.derivatives import conj
+from dlbridge.kernels.entry_points import fuse
 from dlbridge.kernels.namespace import xp
 from dlbridge.kernels.plan import Array, Plan, Request, result_layout
 from dlbridge.kernels.shapes import Shape, broadcast_shapes
@@ -54,8 +55,6 @@ def _engines(frameworks: list[Any]) -> Iterator[Any]:
 
 @functools.cache
 def _sum_of_products() -> Any:
-    from dlbridge.kernels.fusion import fuse
-
     @fuse
     def integer_matmul(rows: Any, columns: Any) -> Any:
         products = rows * columns

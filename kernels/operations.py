@@ -1,6 +1,6 @@
 """The op table: every op by its public name."""
 
-from dlbridge.kernels import copying, elementwise_table
+from dlbridge.kernels import copying, elementwise_table, functions
 from dlbridge.kernels._dispatch import Op
 from dlbridge.kernels.cross_entropy import CROSS_ENTROPY
 from dlbridge.kernels.matmul import MATMUL
@@ -22,13 +22,10 @@ FAMILIES = {
     "Neural networks": (*elementwise_table.ACTIVATIONS, *SOFTMAX, CROSS_ENTROPY),
 }
 OPS: dict[str, Op] = {
-    definition.name: definition.op() for family in FAMILIES.values() for definition in family
+    definition.name: definition.op(vars(functions).get(definition.name))
+    for family in FAMILIES.values()
+    for definition in family
 }
 
 # Slice assignment; not a public name.
 assign = copying.ASSIGN.op()
-
-
-def ops() -> list[str]:
-    """The names of all ops, sorted."""
-    return sorted(OPS)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from dlbridge import driver
 from dlbridge._dtype import DType, as_dtype
+from dlbridge.errors import CompileError
 from dlbridge.kernels import compiler
 
 # The dtypes that each Kind in signature.cuh stands for; {} takes the width in bits.
@@ -67,12 +68,12 @@ def compile_kernel(source: str, name: str, options: tuple[str, ...], architectur
     text = f'{prelude}#line 1 "source"\n{source}\n'
     try:
         binary = compiler.compile_source(text, (name, report), architecture, options)
-    except compiler.CompileError as error:
+    except CompileError as error:
         # What follows this marker is about our name expressions, which the user never wrote.
         log, _, about_names = str(error).partition("__nv_name_map")
         if about_names and "error" not in log:
             log = f"the source has no single __global__ function {name}; a template needs its <arguments>"
-        raise compiler.CompileError(f"cannot compile kernel {name}:\n{log.rstrip()}") from None
+        raise CompileError(f"cannot compile kernel {name}:\n{log.rstrip()}") from None
     symbol, encoded = binary.lowered_names
     return Compiled(
         binary.cubin, symbol, tuple(_decode(int(code)) for code in re.findall(r"Lx(\d+)E", encoded))

@@ -13,8 +13,7 @@ from dlbridge.kernels._launch cimport Geometry, Schedule, Value, as_scalar, pack
 
 import numpy
 
-from dlbridge import driver
-from dlbridge.kernels import signatures
+from dlbridge.registry import services
 
 cdef enum:
     MAX_PARAMETERS = 128
@@ -125,19 +124,19 @@ cdef class Kernel:
         self.name = name.strip()
         self.options = (options,) if isinstance(options, str) else tuple(options)
         self.functions = {}
-        signatures.check_name(self.name)
+        services["signatures"].check_name(self.name)
         if "\0" in source:
             raise ValueError("the source has a NUL character; was it read with the wrong encoding?")
 
     def compile(self, int architecture=80):
         """Compile now, which needs no GPU, and return the parameter types. A launch does this by itself."""
-        compiled = signatures.compile_kernel(self.source, self.name, self.options, architecture)
+        compiled = services["signatures"].compile_kernel(self.source, self.name, self.options, architecture)
         return tuple([parameter.text for parameter in compiled.parameters])
 
     cdef Handle function_on(self, int device_id) except 0:
         function = self.functions.get(device_id)
         if function is None:
-            function, parameters = signatures.load_kernel(self.source, self.name, self.options, device_id)
+            function, parameters = services["signatures"].load_kernel(self.source, self.name, self.options, device_id)
             if len(parameters) > MAX_PARAMETERS:
                 raise ValueError(f"{self.name} has {len(parameters)} parameters; the limit is {<int>MAX_PARAMETERS}")
             self.slots = tuple([Slot(self.name, *numbered) for numbered in enumerate(parameters)])
@@ -195,10 +194,10 @@ cdef double read_extents(object given, unsigned int* extents, tuple limits, str 
 
 cdef int allow_shared(Handle function, unsigned int nbytes, int device_id) except -1:
     if nbytes > shared_allowances.get(function, 0):
-        limit = driver.properties(device_id).max_shared_bytes
+        limit = services["driver"].properties(device_id).max_shared_bytes
         if nbytes > limit:
             raise ValueError(f"{nbytes} bytes of shared memory were asked for, and a block can have {limit}")
-        driver.allow_shared_memory(function, nbytes, device_id)
+        services["driver"].allow_shared_memory(function, nbytes, device_id)
         shared_allowances[function] = nbytes
     return 0
 
@@ -266,4 +265,4 @@ cdef int first_device(tuple arguments) except -1:
             tensor = read_operand(given, True)
             if on_cuda(tensor.dl.device):
                 return tensor.dl.device.device_id
-    return driver.current_device()
+    return services["driver"].current_device()

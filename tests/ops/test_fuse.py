@@ -204,3 +204,20 @@ def test_signatures_that_cannot_be_fused():
             db.fuse(function)
     with pytest.raises(ValueError, match="axes"):
         db.fuse(lambda x, axis: x, static=["axes"])
+
+
+@pytest.mark.parametrize("shape", [(300_001,), (701, 433), (1, 3, 331, 307), (2, 150_001)])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_large_host_arrays_run_in_blocks(shape, order):
+    def function(x, row, column, scale):
+        shifted = (x - row) * scale
+        return shifted * (column + 1) + x, shifted > column
+
+    generator = np.random.default_rng(0)
+    x = np.asarray(generator.random(shape), order=order)
+    arguments = x, generator.random(shape[-1]), generator.random((*shape[:-1], 1)), 0.5
+    expected = function(*arguments)
+    for result, wanted in zip(db.fuse(function)(*arguments), expected, strict=True):
+        np.testing.assert_array_equal(result, wanted, strict=True)
+    db.fuse(lambda x, row, column, scale: function(x, row, column, scale)[0])(*arguments, out=x)
+    np.testing.assert_array_equal(x, expected[0])

@@ -9,7 +9,7 @@ import venv
 import zipfile
 from pathlib import Path
 
-from op_stubs import STUB, stub_text
+from op_stubs import generated_files
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
@@ -54,7 +54,7 @@ def test_a_wheel_built_from_the_sdist(tmp_path):
     (tmp_path / "user.py").write_text(
         "import dlbridge as db\nreveal_type(db.from_dlpack(b'').T + 1)\nreveal_type(db.sum)\ndb.summ\n"
     )
-    command = [sys.executable, "-m", "mypy", "--python-executable", python, "user.py"]
+    command = [sys.executable, "-m", "mypy", "--strict", "--python-executable", python, "user.py"]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     assert "dlbridge._tensor.Tensor" in report
     assert "keepdims" in report
@@ -81,4 +81,14 @@ def test_import_loads_no_framework_and_no_cuda_library(tmp_path):
 
 
 def test_the_op_stubs_are_current():
-    assert STUB.read_text() == stub_text(), "run make generate"
+    for path, text in generated_files().items():
+        assert path.read_text() == text, "run make generate"
+
+
+def test_an_op_describes_itself_before_its_first_call(tmp_path):
+    for expression, expected in [
+        ("db.sum.__doc__", "Sum."),
+        ("inspect.signature(db.exp)", "(x, /, out=None)"),
+    ]:
+        program = f"import dlbridge as db, inspect; print({expression})"
+        assert run(sys.executable, "-c", program, cwd=tmp_path).strip() == expected
