@@ -13,6 +13,7 @@ from dlbridge._dtype cimport dtype_from_dlpack
 from dlbridge._layout cimport Layout, check_ndim, fill_row_major, measure, scaled_tuple
 from dlbridge._release cimport allocate_on_stream, lend, retry_postponed
 from dlbridge._streams cimport Stream, as_stream, handle_of, make_ready, same_stream
+from dlbridge._types cimport has_weak_references
 from dlbridge.dlpack cimport (
     DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED, DLPACK_FLAG_BITMASK_READ_ONLY, DLDevice, DLTensor, kDLCPU,
     kDLCUDA,
@@ -91,8 +92,8 @@ STANDALONE.name = "Tensor"
 cdef class Tensor:
     """A handle on another array's memory. Make one with `dlbridge.from_dlpack`."""
 
-    # Above every framework's, so that `array + tensor` is ours.
-    __array_priority__ = 2000
+    # Above NumPy's scalars, so that `scalar * tensor` is ours. Below arrays, so that `array += tensor` is theirs.
+    __array_priority__ = -1
 
     def __init__(self, *args, **kwargs):
         raise TypeError("make a Tensor with dlbridge.from_dlpack(array)")
@@ -181,6 +182,10 @@ cdef class Tensor:
             "data": (<uintptr_t>self.dl.data, self.readonly),
             "stream": self.stream,
         }
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        return services["torch_function"](function, args, kwargs)
 
     def __reduce_ex__(self, protocol):
         return services["pickling"].reduce(self, protocol)
@@ -395,7 +400,7 @@ cdef Tensor new_tensor(Source source, object owner, int ndim):
 cdef void recycle(Tensor tensor) noexcept:
     """Offer a Tensor that served one call for reuse, which is quicker than freeing it and making another."""
     global spare_count
-    if is_shared(tensor) or tensor.dl.ndim > INLINE_NDIM:
+    if is_shared(tensor) or has_weak_references(tensor) or tensor.dl.ndim > INLINE_NDIM:
         return
     tensor.owner = tensor.origin = tensor.storage = None
     tensor.fixed_stream = None

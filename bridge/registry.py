@@ -1,6 +1,7 @@
 """How a lower layer reaches a higher one: by name, imported on first need."""
 
 import importlib
+import sys
 from typing import Any, NamedTuple
 
 
@@ -15,6 +16,14 @@ def load(path: str) -> Any:
     module, _, attribute = path.partition(":")
     imported = importlib.import_module(module)
     return getattr(imported, attribute) if attribute else imported
+
+
+def is_importable(function: Any) -> bool:
+    """Whether pickle would find this very object under its module and name."""
+    found = sys.modules.get(getattr(function, "__module__", ""))
+    for name in getattr(function, "__qualname__", "?").split("."):
+        found = getattr(found, name, None)
+    return found is function
 
 
 class Services(dict[str, Any]):

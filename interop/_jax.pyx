@@ -139,7 +139,8 @@ cdef class JaxAdapter(Adapter):
         if tensor.dtype.name in _NEED_X64 and not jax.config.jax_enable_x64:
             raise BufferError(
                 f"JAX would narrow {tensor.dtype} to 32 bits; "
-                "call jax.config.update('jax_enable_x64', True), or convert the dtype first"
+                "call jax.config.update('jax_enable_x64', True), or convert the dtype first "
+                "(an op returns a Tensor if its first operand is one)"
             )
 
     cpdef object build(self, Tensor tensor):

@@ -5,15 +5,14 @@ from typing import Any
 
 import torch
 
-from dlbridge._dtype import DType, as_dtype
 from dlbridge._lookup import adapter_named
 from dlbridge.interop._convert import may_overlap, outline, to_torch
 from dlbridge.interop.torch_gradients import Outline, backpropagate, call_for_torch, is_array, reads
+from dlbridge.interop.torch_stepwise import Stepwise
 from dlbridge.interop.wrapping import Wrapped, arrays_in, map_arrays
 from dlbridge.kernels._dispatch import Op
 from dlbridge.kernels.definition import Definition
 from dlbridge.kernels.namespace import xp
-from dlbridge.kernels.symbols import ArraySymbol, Traced
 from dlbridge.kernels.tapes import tape_of
 
 
@@ -25,6 +24,13 @@ def _refuse_second_derivative() -> None:
 def _for_backward(array: Any) -> torch.Tensor:
     """torch notices writes to its own tensors only, so another framework's array is saved as a copy."""
     return array if isinstance(array, torch.Tensor) else to_torch(array, copy=True)
+
+
+def _dense(grad: torch.Tensor) -> torch.Tensor:
+    """Some of torch's own rules give a sparse gradient, or zeros that have no memory."""
+    if grad.layout != torch.strided:
+        return grad.to_dense()
+    return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device) if grad._is_zerotensor() else grad
 
 
 def _is_differentiable(tensor: torch.Tensor) -> bool:
@@ -54,35 +60,8 @@ class _OpNode(torch.autograd.Function):
         for position, saved in zip(ctx.saved_positions, ctx.saved_tensors, strict=True):
             values[position] = saved
         *operands, result = values
-        return (
-            None,
-            None,
-            *backpropagate(ctx.op, operands, ctx.parameters, result, grad, ctx.needs_input_grad[2:]),
-        )
-
-
-class Stepwise(Traced):
-    """An argument of a fused function whose gradient is not one kernel: each op on it joins the graph."""
-
-    why_no_value = ArraySymbol.why_no_value
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor, self.shape, self.ndim, self.size = (
-            tensor,
-            tuple(tensor.shape),
-            tensor.ndim,
-            tensor.numel(),
-        )
-
-    @property
-    def dtype(self) -> DType | str:
-        name = str(self.tensor.dtype).removeprefix("torch.")
-        return name if torch.compiler.is_dynamo_compiling() else as_dtype(name)  # Dynamo cannot hold a DType
-
-    def apply(self, op: Op, operands: tuple[Any, ...], parameters: Mapping[str, Any], out: object) -> Any:
-        if not isinstance(op.definition, Definition):
-            return op.definition.inline(operands, parameters)
-        return Stepwise(op.invoke([getattr(operand, "tensor", operand) for operand in operands], parameters))
+        needed = ctx.needs_input_grad[2:]
+        return None, None, *backpropagate(ctx.op, operands, ctx.parameters, result, _dense(grad), needed)
 
 
 def _record_fused(op: Op, operands: Sequence[Any], parameters: Mapping[str, Any]) -> Any:
@@ -111,8 +90,8 @@ def _refilled(structure: Any, arrays: Sequence[Any]) -> Any:
 
 
 def _hollowed(structure: Any) -> Any:
-    """The structure alone, which keeps no array alive."""
-    return map_arrays(lambda _: _PLACEHOLDER, structure)
+    """The structure as it is now, which keeps no array alive."""
+    return map_arrays(lambda _: _PLACEHOLDER, structure, copies_containers=True)
 
 
 _PLACEHOLDER = torch.empty(0, device="cpu")
@@ -127,6 +106,11 @@ class _WrappedNode(torch.autograd.Function):
         ctx.wrapped, ctx.call, ctx.result = wrapped, call, _hollowed(result)
         returned.append(ctx.result)
         results = [_apart_from(arrays, each) for each in arrays_in(result)]
+        if not results:
+            raise TypeError(
+                f"a function with a gradient must return arrays, alone or in tuples, lists or dicts, "
+                f"not a {type(result).__name__}"
+            )
         ctx.mark_non_differentiable(*(each for each in results if not _is_differentiable(each)))
         return tuple(results)
 
@@ -135,7 +119,7 @@ class _WrappedNode(torch.autograd.Function):
         _refuse_second_derivative()
         inputs, wrapped = ctx.saved_tensors, ctx.wrapped
         # Copies, so that the function may write to them: torch shares one gradient among several nodes.
-        compact = [xp.copy(grad, layout="C") for grad in grads]
+        compact = [xp.copy(_dense(grad), layout="C") for grad in grads]
         args, kwargs = _refilled(ctx.call, inputs)
         returned = wrapped.run(
             wrapped.backward,
@@ -151,15 +135,11 @@ class _WrappedNode(torch.autograd.Function):
                 "return one for each, in order, with None where there is none"
             )
         # Copies again: torch adds into a gradient that it believes to be the only user of its memory.
-        return (
-            None,
-            None,
-            None,
-            *(
-                xp.copy(gradient) if needed and gradient is not None else None
-                for gradient, needed in zip(gradients, ctx.needs_input_grad[3:], strict=True)
-            ),
-        )
+        copies = [
+            xp.copy(gradient) if needed and gradient is not None else None
+            for gradient, needed in zip(gradients, ctx.needs_input_grad[3:], strict=True)
+        ]
+        return None, None, None, *copies
 
 
 def _apart_from(inputs: Sequence[Any], result: torch.Tensor) -> Any:

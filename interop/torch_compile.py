@@ -12,43 +12,42 @@ import numpy as np
 import torch
 from torch.types import Number
 
-from dlbridge._dtype import as_dtype
-from dlbridge.interop.torch_autograd import Stepwise
+from dlbridge.interop.torch_fakes import fake_results
 from dlbridge.interop.torch_gradients import backpropagate
+from dlbridge.interop.torch_stepwise import PlainDType, Stepwise
 from dlbridge.kernels._dispatch import Op, by_token
 from dlbridge.kernels.definition import Definition
 from dlbridge.kernels.namespace import xp
-from dlbridge.layouts import dense_strides
 
 
 def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    names, is_fused = _positional_names(op.token), _is_fused(op.token)
+    names, operands, is_fused = _positional_names(op.token), _operand_names(op.token), _is_fused(op.token)
     if len(args) > len(names):
         raise TypeError(f"{op.__name__} got {len(args)} positional arguments")
     arguments = {**dict(zip(names[: len(args)], args, strict=True)), **kwargs}
     out = arguments.pop("out", None)
+    for name in operands:
+        _check_operand(op, arguments.get(name))
+    records = torch.is_grad_enabled() and any(
+        isinstance(value, torch.Tensor) and value.requires_grad for value in (*arguments.values(), out)
+    )
+    if records and out is not None:
+        raise ValueError(f"{op.__name__} cannot record a gradient with out=; drop out=")
     if any(isinstance(value, Stepwise) for value in arguments.values()):
         if is_fused:
             return op.definition.function(*args, **kwargs)
-        unwrapped = {
-            name: value.tensor if isinstance(value, Stepwise) else value for name, value in arguments.items()
-        }
-        return Stepwise(_call_by_name(op, unwrapped))
-    if torch.is_grad_enabled() and any(
-        isinstance(value, torch.Tensor) and value.requires_grad for value in (*arguments.values(), out)
+        return Stepwise(_call_by_name(op, {name: _unwrapped(value) for name, value in arguments.items()}))
+    if is_fused and (
+        records or not all(_is_literal(arguments[name]) for name in arguments if name not in operands)
     ):
-        if out is not None:
-            raise ValueError(f"{op.__name__} cannot record a gradient with out=; drop out=")
-        if is_fused:
-            returned = op.definition.function(
-                *map(_stepwise, args), **{k: _stepwise(v) for k, v in kwargs.items()}
-            )
-            return (
-                tuple(each.tensor for each in returned)
-                if isinstance(returned, tuple | list)
-                else returned.tensor
-            )
-    result = _call_by_name(op, arguments)
+        stepwise = {
+            name: Stepwise(torch.as_tensor(value)) if _is_array(value) else value
+            for name, value in arguments.items()
+        }
+        by_position = [stepwise.pop(name) for name in names[: len(args)] if name != "out"]
+        result = _unwrapped(op.definition.function(*by_position, **stepwise))
+    else:
+        result = _call_by_name(op, arguments)
     if out is None:
         return result
     destination = torch.as_tensor(out)
@@ -58,8 +57,22 @@ def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return out
 
 
-def _stepwise(value: Any) -> Any:
-    return Stepwise(torch.as_tensor(value)) if isinstance(value, torch.Tensor | np.ndarray) else value
+def _is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray)
+
+
+def _check_operand(op: Op, value: Any) -> None:
+    """Without fullgraph=True, Dynamo answers these errors by making the call eagerly."""
+    if isinstance(value, np.ndarray) and value.ndim == 0:  # Dynamo shows a NumPy scalar so too
+        raise TypeError(f"in a compiled graph, pass {op.__name__} a Python number, not a NumPy one")
+    if not (value is None or _is_array(value) or isinstance(value, Stepwise | int | float | complex)):
+        raise TypeError(f"in a compiled graph, {op.__name__} takes torch tensors, NumPy arrays and numbers")
+
+
+def _unwrapped(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(_unwrapped(each) for each in value)
+    return value.tensor if isinstance(value, Stepwise) else value
 
 
 def _call_by_name(op: Op, arguments: dict[str, Any]) -> Any:
@@ -70,13 +83,15 @@ def _call_by_name(op: Op, arguments: dict[str, Any]) -> Any:
         if name not in arguments:
             continue
         value = arguments[name]
-        if isinstance(value, torch.Tensor | np.ndarray):
+        if _is_array(value):
             lead = value if lead is None else lead
             tensors.append(torch.as_tensor(value))
             places.append((name, "tensor", None))
         elif name in operands and isinstance(value, int | float):
             numbers.append(value)
             places.append((name, "number", None))
+        elif isinstance(value, complex):
+            places.append((name, "complex", repr(value)))
         else:
             places.append((name, "constant", _literal(value)))
     text = repr((op.token, tuple(places)))
@@ -86,14 +101,28 @@ def _call_by_name(op: Op, arguments: dict[str, Any]) -> Any:
     return tuple(results) if marker.ndim == 2 else results[0]
 
 
+def _is_literal(value: Any) -> bool:
+    """Whether the text can carry it as it is."""
+    if isinstance(value, tuple | list):
+        return all(_is_literal(each) for each in value)
+    return value is None or type(value) in (bool, int, str)
+
+
 def _literal(value: Any) -> Any:
+    """What else the table's ops take is a dtype or a device, and its name will do."""
     if isinstance(value, tuple | list):
         return tuple(_literal(each) for each in value)
-    if isinstance(value, int) and not isinstance(value, bool):
+    if type(value) is int:
         return range(value, value + 1)[0]  # makes Dynamo fix the value of a symbolic integer
-    if isinstance(value, type):
-        return value.__name__
-    return value if value is None or isinstance(value, bool | float | complex | str) else str(value)
+    if _is_literal(value):
+        return value
+    return (
+        value.__name__
+        if isinstance(value, type)
+        else value.name
+        if isinstance(value, PlainDType)
+        else str(value)
+    )
 
 
 @torch.compiler.assume_constant_result
@@ -118,7 +147,10 @@ _parse = functools.lru_cache(1024)(ast.literal_eval)
 def _bind(text: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> tuple[Op, list[Any], dict[str, Any]]:
     token, places = _parse(text)
     op, sources = by_token[token], {"tensor": iter(tensors), "number": iter(numbers)}
-    given = {name: next(sources[kind]) if kind in sources else constant for name, kind, constant in places}
+    given = {
+        name: next(sources[kind]) if kind in sources else complex(constant) if kind == "complex" else constant
+        for name, kind, constant in places
+    }
     parameters = op.__signature__.parameters
     arguments = {
         name: each.default for name, each in parameters.items() if each.default is not each.empty
@@ -148,52 +180,9 @@ def _run(text: str, tensors: list[torch.Tensor], numbers: list[Number]) -> list[
         return [_apart_from(tensors, each) for each in _with_marker(op.invoke(operands, parameters))]
 
 
-def _example(number: Any) -> Any:
-    return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
-
-
-def _outermost_first(strides: Sequence[int]) -> list[int]:
-    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
-
-
 @_run.register_fake
 def _(text: str, tensors: list[torch.Tensor], numbers: list[Number]) -> list[torch.Tensor]:
-    """Ops only pick their result's extents among their operands', so a run on tiny stand-ins tells which."""
-    extents: dict[int, list[Any]] = {0: [0], 1: [1]}
-    for tensor in tensors:
-        for extent in tensor.shape:
-            extents.setdefault(_example(extent), []).append(extent)
-    tiny = {example: position for position, example in enumerate(extents)}
-    classes = list(extents.values())
-
-    def stand_in(tensor: torch.Tensor) -> Any:
-        shape, strides = [tiny[_example(each)] for each in tensor.shape], list(map(_example, tensor.stride()))
-        dense = dense_strides(shape, _outermost_first(strides))
-        block = np.zeros(shape, as_dtype(tensor.dtype).numpy)
-        steps = [step * block.itemsize * bool(real) for step, real in zip(dense, strides, strict=True)]
-        return np.lib.stride_tricks.as_strided(block, shape, steps)
-
-    def real_extent(extent: int) -> Any:
-        first, *others = classes[extent]
-        for other in others:
-            torch._check(other == first)  # the stand-ins could not tell these apart
-        return first
-
-    def fake(array: Any) -> torch.Tensor:
-        shape, dtype = [real_extent(extent) for extent in array.shape], getattr(torch, array.dtype.name)
-        return torch.empty_permuted(
-            shape, _outermost_first(array.strides), dtype=dtype, device=tensors[0].device
-        )
-
-    op, operands, parameters = _bind(text, list(map(stand_in, tensors)), list(map(_example, numbers)))
-    try:
-        returned = op.invoke(operands, parameters)
-    except ValueError as error:
-        shapes = [tuple(tensor.shape) for tensor in tensors]
-        raise ValueError(
-            f"{op.__name__} refuses shapes {shapes}; on small arrays like them, {error}"
-        ) from None
-    return _with_marker(tuple(map(fake, returned)) if isinstance(returned, tuple) else fake(returned))
+    return _with_marker(fake_results(*_bind(text, tensors, numbers)))
 
 
 @torch.library.custom_op("dlbridge::gradients", mutates_args=())

@@ -9,6 +9,7 @@ from dlbridge._lookup cimport adapter_for, adapter_named, is_known_array, read_o
 from dlbridge._streams cimport Stream, order, same_stream
 from dlbridge._tensor cimport Tensor, stream_of
 from dlbridge.interop._convert cimport share
+from dlbridge.kernels._launch cimport as_scalar
 
 import contextlib
 import copy as copying
@@ -38,6 +39,10 @@ cdef bint is_array(object value) except -1:
     return not isinstance(value, NOT_ARRAYS) and registry.services["is_operand"](value)
 
 
+cdef bint is_numpy_number(object value) except -1:
+    return isinstance(value, numpy.generic) and as_scalar(value) is not None
+
+
 cdef bint needs_gradient(object array) except -1:
     return adapter_for(array).name == "torch" and read_operand(array, True).needs_gradient
 
@@ -45,14 +50,15 @@ cdef bint needs_gradient(object array) except -1:
 cdef class Visitor:
     """Rebuilds nested tuples, lists and dicts with each array replaced."""
 
-    cdef bint wants_scalars
+    cdef bint wants_scalars  # NumPy's, which its functions return in place of 0-d arrays
+    cdef bint copies_containers
 
     cdef object replace(self, object array):
         raise NotImplementedError
 
     cdef object visit(self, object value):
         if not isinstance(value, (tuple, list, dict)):
-            if is_array(value) or (self.wants_scalars and isinstance(value, (numpy.number, numpy.bool_))):
+            if is_array(value) or (self.wants_scalars and is_numpy_number(value)):
                 return self.replace(value)
             return value
         Py_EnterRecursiveCall(" in a wrapped function's arguments or results")
@@ -68,7 +74,7 @@ cdef class Visitor:
         for item in container.values() if isinstance(container, dict) else container:
             items.append(self.visit(item))
             changed = changed or items[len(items) - 1] is not item
-        if not changed:
+        if not (changed or self.copies_containers):
             return container
         if type(container) is tuple:
             return tuple(items)
@@ -87,9 +93,9 @@ cdef class Mapper(Visitor):
         return self.function(array)
 
 
-def map_arrays(function, value):
+def map_arrays(function, value, *, bint copies_containers=False):
     cdef Mapper mapper = Mapper.__new__(Mapper)
-    mapper.function = function
+    mapper.function, mapper.copies_containers = function, copies_containers
     return mapper.visit(value)
 
 
@@ -159,6 +165,8 @@ cdef class Wrapped:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self):
+        if registry.is_importable(self):
+            return self.__qualname__
         return Wrapped, (self.function, self.framework, self.backward, self.copy)
 
     def __repr__(self):
@@ -198,6 +206,20 @@ cdef class Wrapped:
         own_args = tuple([inward.visit(argument) for argument in args])
         result = function(*own_args, **inward.visit_container(kwargs)) if kwargs else function(*own_args)
         return result if caller is target else converter(caller, None, True).visit(result)
+
+
+def call_torch_function(function, args, kwargs):
+    """What torch does with a Tensor among a function's arguments: use it as a torch tensor."""
+    cdef Adapter torch = adapter_named("torch")
+    # The first argument and `out` may be written to, so they are never copied.
+    strict, lenient = [functools.partial(convert_handle, torch, copy) for copy in (False, None)]
+    args = [map_arrays(lenient if position else strict, each) for position, each in enumerate(args)]
+    kwargs = {key: map_arrays(strict if key == "out" else lenient, each) for key, each in (kwargs or {}).items()}
+    return function(*args, **kwargs)
+
+
+def convert_handle(Adapter target, copy, array):
+    return share(array, target, copy, None, None, False) if type(array) is Tensor else array
 
 
 def wrap(function, framework, backward=None, *, copy=False):

@@ -14,6 +14,7 @@ from dlbridge._types cimport set_type_attribute
 from dlbridge.kernels._launch cimport as_scalar
 from dlbridge.kernels._replay cimport MAX_OPERANDS, Replay
 
+import operator
 import os
 import weakref
 
@@ -127,7 +128,9 @@ cdef class Op:
     def __reduce__(self):
         if services["ops"].get(self.name) is self:
             return registry.load, (f"dlbridge:{self.name}",)
-        return self.__qualname__  # found by name in its own module, as a function is
+        if registry.is_importable(self):
+            return self.__qualname__
+        return services["fuse"], (self.definition.function, self.definition.static)
 
 
 cdef int load_definition(Op op) except -1:
@@ -180,13 +183,27 @@ cdef tuple given_operands(Op op, PyObject** slots):
     return tuple([<object>slots[slot] for slot in range(op.operand_count)])
 
 
+cdef object frozen(object value):
+    """A setting's present value, in a form that cannot change."""
+    if type(value) is tuple or type(value) is list:
+        items = tuple([frozen(item) for item in value])
+        return value if type(value) is tuple and all(map(operator.is_, items, value)) else items
+    if value is None or type(value) is int or type(value) is bool or type(value) is str:
+        return value
+    # A 0-d array of any framework may stand for an axis.
+    return value.item() if hasattr(value, "item") and getattr(value, "shape", None) == () else value
+
+
+cdef object types_of(object value):
+    return tuple([types_of(item) for item in value]) if type(value) is tuple else type(value)
+
+
 cdef tuple settings_of(Op op, PyObject** slots):
     """The arguments that are neither operands nor `out`, made hashable."""
     cdef list settings = []
     cdef Py_ssize_t slot
     for slot in range(op.operand_count + 1, len(op.slot_names)):
-        value = <object>slots[slot]
-        settings.append(tuple(value) if type(value) is list else value)
+        settings.append(frozen(<object>slots[slot]))
     return tuple(settings)
 
 
@@ -324,7 +341,7 @@ cdef Replay find_replay(Op op, list values, PyObject** slots, int place):
     cdef bytes key = PyBytes_FromStringAndSize(<char*>words, length)
     cdef tuple settings = settings_of(op, slots) if first_setting < len(op.slot_names) else ()
     # True, 1 and 1.0 are equal as keys, and need not be as arguments.
-    full_key = (key, settings, tuple([type(setting) for setting in settings])) if settings else key
+    full_key = (key, settings, types_of(settings)) if settings else key
     cdef Replay replay = op.plans.get(full_key)
     if replay is None:
         replay = plan_call(op, values, parameters_of(op, slots), place)

@@ -1,6 +1,7 @@
 """CUDA C++ to loaded kernels, through NVRTC and the kernel cache."""
 
 import functools
+import re
 from typing import Any, NamedTuple
 
 from dlbridge import driver
@@ -74,12 +75,22 @@ def run_nvrtc(source: str, names: tuple[str, ...], options: tuple[str, ...]) -> 
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def reads_files(source: str, options: tuple[str, ...]) -> bool:
+    """Whether a compile may read a file other than CUDA's own headers, which no cache key would cover."""
+    other_include = r"#\s*include\b(?!\s*<\w+(?:/\w+)*(?:\.\w+)?>)"
+    return bool(re.search(other_include, source)) or any(
+        re.match(r"\s*-I|.*include", each) for each in options
+    )
+
+
 @functools.lru_cache(_CACHED_BINARIES)
 def compile_source(
     source: str, names: tuple[str, ...], architecture: int, options: tuple[str, ...] = ()
 ) -> Binary:
     """Compile for one architecture (90 for sm_90). `names` are C++ name expressions."""
     options = (f"--gpu-architecture=sm_{architecture}", *options)
+    if reads_files(source, options):
+        return run_nvrtc(source, names, options)[0]
     key = disk_cache.key(source, names, _OPTIONS + options, version())
     if stored := disk_cache.read(key):
         return Binary(*stored)

@@ -25,6 +25,4 @@ def fuse(function: Callable[..., Any] | None = None, /, *, static: Sequence[str]
     """
     if function is None:
         return functools.partial(fuse, static=static)
-    from dlbridge.kernels.fusion import fused_op
-
-    return fused_op(function, static)
+    return services["fuse"](function, static)

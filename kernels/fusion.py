@@ -32,9 +32,14 @@ class Fused:
                     f"{self.name} cannot be fused with the parameter {parameter}; name each array and "
                     "scalar, and return the result (the fused function takes out= by itself)"
                 )
+        if next(iter(parameters), None) == "self" and "self" not in static:
+            raise TypeError(
+                f"fuse {self.name} once it is bound: self.fused = dlbridge.fuse(self.{self.name})"
+            )
         if unknown := [name for name in static if name not in parameters]:
             raise ValueError(f"static names {unknown}, but {self.name} has the parameters {list(parameters)}")
         self.operands = tuple(name for name in parameters if name not in static)
+        self.static = tuple(static)
         self.captures = Captures(function)
         self.taping: Op | None = None  # made by tapes.py, once a gradient is needed
 
@@ -78,11 +83,13 @@ class Trace:
         # The scalars that need a slot beyond the operands: computed ones, and second dtypes of an argument.
         self.derived: list[tuple[Formula, Scalar]] = []
         self.arguments = [self._symbol(*each) for each in enumerate(operands)]
+        reads_before = ArraySymbol.extent_reads
         self.returned = returned = fused.inline(self.arguments, parameters)
-        self._returns_tuple = isinstance(returned, tuple | list)
-        self._results: list[Node] = []
-        for value in (returned or [None]) if self._returns_tuple else [returned]:
-            self._results.append(self._result(value))
+        self.read_extents = ArraySymbol.extent_reads != reads_before
+        self.returns_tuple = isinstance(returned, tuple | list)
+        self.results: list[Node] = []
+        for value in (returned or [None]) if self.returns_tuple else [returned]:
+            self.results.append(self._result(value))
 
     def plan(self, request: Request) -> Plan:
         for _, scalar in self.derived:
@@ -92,7 +99,7 @@ class Trace:
                     f"a power of {self._name}'s scalar arguments came out as a {actual.__name__}, where "
                     f"it is used as {scalar.dtype}; pass the base as a {actual.__name__}"
                 )
-        return plan_graph(self._name, self._results, request, self._returns_tuple)
+        return plan_graph(self._name, self.results, request, self.returns_tuple)
 
     def _symbol(self, slot: int, operand: Operand) -> ArraySymbol | ScalarSymbol | None:
         if isinstance(operand, type):
@@ -125,7 +132,7 @@ class Trace:
         # Each result is written by a node of its own.
         if isinstance(value.node, Load):
             return cast(value.node, value.dtype)
-        return dataclasses.replace(value.node) if value.node in self._results else value.node
+        return dataclasses.replace(value.node) if value.node in self.results else value.node
 
 
 def fused_op(function: Callable[..., Any], static: Sequence[str]) -> Op:

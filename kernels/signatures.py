@@ -2,6 +2,7 @@
 
 import functools
 import re
+import uuid
 from importlib import resources
 from typing import NamedTuple
 
@@ -44,6 +45,15 @@ def check_name(name: str) -> None:
     ]
     if not _NAME.fullmatch(name) or name.count("<") != name.count(">") or ("<" in name and min(depths) < 1):
         raise ValueError(f"{name!r} is not a kernel's name; pass one like 'scale' or 'ns::scale<float, 4>'")
+
+
+def unique_options(source: str, options: tuple[str, ...]) -> tuple[str, ...]:
+    """A new kernel object reads the user's headers anew, so it must not match anything cached in memory."""
+    return (
+        (*options, f"-DDLBRIDGE_BUILD={uuid.uuid4().int >> 65}")
+        if compiler.reads_files(source, options)
+        else options
+    )
 
 
 def _decode(code: int) -> Parameter:

@@ -97,16 +97,19 @@ class ArraySymbol(Traced):
         "exist; select with where(condition, a, b)"
     )
 
+    extent_reads = 0  # so that a trace can tell whether it depends on the sizes
+
     def __init__(self, node: Node, call: Call | None = None) -> None:
         self.node, self.call = node, call
 
     @property
     def shape(self) -> Shape:
+        ArraySymbol.extent_reads += 1
         return self.node.shape
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self.node.shape)
 
     @property
     def size(self) -> int:

@@ -143,7 +143,7 @@ class Taping(Fused):
 
 def tape_of(fused: Fused, operands: Sequence[Any], parameters: Mapping[str, Any]) -> Tape | None:
     if fused.taping is None:
-        taping = Taping(fused.function, list(parameters))
+        taping = Taping(fused.function, fused.static)
         fused.taping = taping.op()
         fused.taping.watch(taping.captures.unchanged)
     tape: Tape | None = fused.taping.invoke(operands, parameters)

@@ -116,6 +116,7 @@ cdef class Kernel:
     cdef readonly str source
     cdef readonly str name
     cdef readonly tuple options
+    cdef tuple build_options
     cdef tuple slots
     cdef dict functions  # by device
 
@@ -123,6 +124,7 @@ cdef class Kernel:
         self.source = source.removeprefix("\ufeff")
         self.name = name.strip()
         self.options = (options,) if isinstance(options, str) else tuple(options)
+        self.build_options = services["signatures"].unique_options(source, self.options)
         self.functions = {}
         services["signatures"].check_name(self.name)
         if "\0" in source:
@@ -130,13 +132,14 @@ cdef class Kernel:
 
     def compile(self, int architecture=80):
         """Compile now, which needs no GPU, and return the parameter types. A launch does this by itself."""
-        compiled = services["signatures"].compile_kernel(self.source, self.name, self.options, architecture)
+        compiled = services["signatures"].compile_kernel(self.source, self.name, self.build_options, architecture)
         return tuple([parameter.text for parameter in compiled.parameters])
 
     cdef Handle function_on(self, int device_id) except 0:
         function = self.functions.get(device_id)
         if function is None:
-            function, parameters = services["signatures"].load_kernel(self.source, self.name, self.options, device_id)
+            load = services["signatures"].load_kernel
+            function, parameters = load(self.source, self.name, self.build_options, device_id)
             if len(parameters) > MAX_PARAMETERS:
                 raise ValueError(f"{self.name} has {len(parameters)} parameters; the limit is {<int>MAX_PARAMETERS}")
             self.slots = tuple([Slot(self.name, *numbered) for numbered in enumerate(parameters)])

@@ -63,6 +63,27 @@ def test_an_entry_point_needs_no_call(tmp_path):
     assert "array_api_strict has no float16" in run(CHECKS, tmp_path)
 
 
+def test_an_adapter_may_cache_its_tensors_weakly(tmp_path):
+    program = """
+    import weakref, numpy as np, dlbridge as db
+
+    class Box:
+        inner = np.arange(3.0)
+
+    class BoxAdapter(db.Adapter):
+        cache = weakref.WeakValueDictionary()
+        owns = lambda self, cls: cls is Box
+        read = lambda self, array, consumer: self.cache.setdefault(id(array), db.from_dlpack(array.inner))
+
+    db.register(BoxAdapter("box"))
+    box = Box()
+    db.to_numpy(box)
+    other = db.from_dlpack(np.full(2, 9.0))
+    print(db.to_numpy(box).tolist())
+    """
+    assert run(program, tmp_path) == "[0.0, 1.0, 2.0]\n"
+
+
 def test_an_adapter_may_allocate_and_delegate_its_reads(tmp_path):
     program = """
     import numpy as np, dlbridge as db

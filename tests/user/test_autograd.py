@@ -151,6 +151,14 @@ def test_out_is_refused_while_recording():
         np.testing.assert_array_equal(db.add(x, 1, out=out), x + 1)
 
 
+@pytest.mark.parametrize("exp", [db.exp, db.wrap(np.exp, "numpy", lambda grad, x: grad * np.exp(x))])
+def test_sparse_and_memoryless_gradients(exp):
+    x = leaf(3, 2)
+    torch.sgn(exp(x)).sum().backward()
+    torch.nn.functional.embedding(torch.tensor([1]), exp(x), sparse=True).sum().backward()
+    torch.testing.assert_close(x.grad, x.detach().exp() * torch.tensor([[0], [1], [0]]))
+
+
 def test_second_derivatives_are_refused():
     x = leaf(3)
     with pytest.raises(RuntimeError, match="create_graph"):

@@ -85,15 +85,41 @@ def test_out_and_numpy_operands():
 def test_a_fused_function_may_ask_for_its_dtype():
     @db.fuse
     def widened(x):
-        return db.astype(x * 2, x.dtype) if x.dtype == "float32" else x
+        return db.astype(x * 2, x.dtype) if x.dtype == "float32" and x.dtype.kind == "float" else x
 
     x = random(3).requires_grad_()
     compiled(lambda x: widened(x))(x).sum().backward()
     assert x.grad.tolist() == [2] * 3
 
 
+@pytest.mark.parametrize("setting", [torch.float32, float("inf"), db.exp, (1, "a")])
+def test_a_static_argument_arrives_as_it_is(setting):
+    fused = db.fuse(lambda x, given: x + 1 if given == setting else x - 1, static="given")
+    assert compiled(lambda x: fused(x, setting))(torch.ones(2)).tolist() == [2, 2]
+
+
+def test_a_fused_function_may_branch_on_its_shape():
+    fused = db.fuse(lambda x: x * 1 if x.shape[-1] < 6 else db.sum(x, axis=-1))
+
+    def function(x):
+        result = fused(x)
+        return result / result.numel()
+
+    compiled_function = compiled(function, dynamic=True)
+    for columns in (8, 4, 9):
+        torch.testing.assert_close(
+            compiled_function(torch.ones(3, columns)), function(torch.ones(3, columns))
+        )
+
+
+@pytest.mark.parametrize("operand", [np.float64(2), db.from_dlpack(np.full(2, 2, "f"))])
+def test_an_operand_that_a_graph_cannot_hold_is_used_eagerly(operand):
+    result = torch.compile(lambda x: db.multiply(x, operand), backend="eager")(torch.ones(2))
+    torch.testing.assert_close(result, torch.full((2,), 2.0))
+
+
 def test_wrong_shapes_are_named():
-    with pytest.raises(Exception, match=r"add refuses shapes \[\(30,\), \(40,\)\]"):
+    with pytest.raises(Exception, match=r"shapes \(30,\) and \(40,\) do not broadcast"):
         compiled(lambda x, y: db.add(x, y))(random(30), random(40))
 
 

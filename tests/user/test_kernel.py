@@ -65,6 +65,15 @@ def test_compile_errors_point_at_the_users_line(prefix, newline):
     assert "dlbridge_signature" not in str(caught.value)
 
 
+@pytest.mark.parametrize("include", ['"{folder}/real.cuh"', "<real.cuh>"])
+def test_an_edited_header_is_read_again(tmp_path, include):
+    source = f"#include {include.format(folder=tmp_path)}\n__global__ void k(Real* x) {{}}"
+    options = [f"-I{tmp_path}"] if include.startswith("<") else []
+    for c_type, expected in [("float", "float32*"), ("double", "float64*")]:
+        (tmp_path / "real.cuh").write_text(f"typedef {c_type} Real;")
+        assert db.kernel(source, "k", options=options).compile() == (expected,)
+
+
 def test_an_unknown_name_is_reported():
     with pytest.raises(db.CompileError, match="no single __global__ function saxpy") as caught:
         db.kernel(AXPY, "saxpy").compile()

@@ -131,6 +131,24 @@ def test_aliases_do_not_corrupt_gradients_or_inputs():
     torch.testing.assert_close(x, y)
 
 
+def test_every_result_joins_the_graph_or_is_refused():
+    x = torch.ones(3, dtype=torch.bfloat16, requires_grad=True)
+    db.wrap(np.sum, "numpy", lambda grad, x: np.full_like(x, grad))(x).backward()
+    assert x.grad.tolist() == [1, 1, 1]
+    with pytest.raises(TypeError, match="not a float"):
+        db.wrap(lambda x: float(x[0]), "numpy", lambda grad, x: x)(x)
+
+
+def test_backward_sees_the_arguments_as_they_were():
+    x, scales = leaf(2), [2.0]
+    result = db.wrap(lambda x, scales: x * scales[0], "numpy", lambda grad, x, scales: grad * scales[0])(
+        x, scales
+    )
+    scales[0] = 5.0
+    result.sum().backward()
+    assert x.grad.tolist() == [2, 2]
+
+
 def test_backward_must_answer_for_every_array():
     result = db.wrap(np.add, "numpy", lambda grad, x, y: grad)(leaf(3), leaf(3))
     with pytest.raises(ValueError, match="1 gradients for 2"):
