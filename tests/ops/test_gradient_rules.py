@@ -17,6 +17,7 @@ IN_TORCH = {
     "min": torch.amin,
     "floor_divide": lambda a, b: torch.div(a, b, rounding_mode="floor"),
     "sign": torch.sgn,
+    "nextafter": lambda a, b: a + 0 * b,  # older releases have no rule for it
 }
 ELEMENTWISE = [
     definition.name

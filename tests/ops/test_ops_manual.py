@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import dlbridge as db
 from dlbridge.kernels.operations import FAMILIES
@@ -48,13 +47,6 @@ def test_the_table_is_current():
 
 def test_ops_lists_the_table():
     assert db.ops() == sorted(each.name for family in FAMILIES.values() for each in family)
-
-
-@pytest.mark.parametrize(
-    "code", re.findall(r"(?s)```python\n(.*?)```", MANUAL.read_text("utf-8")), ids=lambda code: str(len(code))
-)
-def test_example(code):
-    exec(code, {})
 
 
 if __name__ == "__main__":

@@ -130,7 +130,8 @@ assert db.add.__call__(torch.ones(2), 1).tolist() == [2, 2]
 assert "torch._dynamo" not in sys.modules
 assert torch.compile(lambda x: db.exp(x), fullgraph=True, backend="eager")(torch.zeros(1)).item() == 1
 """
-    subprocess.run([sys.executable, "-c", program], check=True)
+    finished = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
 
 
 @pytest.mark.device_only
