@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
-# The CUDA major version of the NVIDIA driver, if there is one.
-CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.* Version: *\([0-9]*\).*/\1/p')
+# The CUDA major version of the NVIDIA driver; empty if there is none.
+DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.* Version: *\([0-9]*\).*/\1/p')
+CUDA := $(if $(filter 12,$(DRIVER)),12,13)
+WITH_CUDA := --no-build-isolation --editable '.[cuda$(CUDA),bench]' cupy-cuda$(CUDA)x==14.2.0
 SOURCES := setup.py $(wildcard $(addprefix */*.,pyx pxd) bridge/*.h bridge/include/*.h)
 STAGED := build/staged
 # The compiled modules that have a stub.
@@ -55,12 +57,12 @@ $(VENV)/base: pyproject.toml
 	touch $@
 
 $(VENV)/demo: $(VENV)/base
-	$(PIP) --group demo $(if $(CUDA),--no-build-isolation --editable '.[cuda$(CUDA)]' cupy-cuda$(CUDA)x)
+	$(PIP) --group demo $(if $(DRIVER),$(WITH_CUDA))
 	touch $@
 
 # NVRTC and CuPy are tested with no driver too.
 $(VENV)/dev: $(VENV)/base
-	$(PIP) --group dev --no-build-isolation --editable '.[cuda13,bench]'
+	$(PIP) --group dev $(WITH_CUDA)
 	touch $@
 
 $(VENV)/built: $(VENV)/base $(SOURCES)

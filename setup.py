@@ -41,7 +41,8 @@ setup(
     ext_modules=cythonize(
         extensions,
         include_path=[str(STAGED)],
-        build_dir="build/cython",
+        # The generated C fits only the NumPy that it was made with.
+        build_dir=f"build/cython-numpy-{numpy.__version__}",
         compiler_directives={"language_level": 3, "auto_pickle": False, "cdivision": True},
     ),
     options={"build_ext": {"parallel": os.cpu_count()}},

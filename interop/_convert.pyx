@@ -1,3 +1,5 @@
+# Built-in functions are called faster than Cython's own kind.
+# cython: binding=False, embedsignature=True, embedsignature.format=clinic
 """Conversion: read an array, check it against its consumer, copy if allowed and needed, order, build."""
 
 from libc.stdint cimport uintptr_t

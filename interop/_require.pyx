@@ -1,3 +1,5 @@
+# Built-in functions are called faster than Cython's own kind.
+# cython: binding=False, embedsignature=True, embedsignature.format=clinic
 """`require`: from any array to a checked Tensor, for library authors."""
 
 from libc.stdint cimport uintptr_t

@@ -12,8 +12,6 @@ from dlbridge._tensor import Tensor
 
 def explain(array: torch.Tensor, error: Exception) -> BufferError:
     """Turn a failed export, whose text is a C++ backtrace, into one line."""
-    if isinstance(error, BufferError) and "\n" not in str(error):
-        return error
     if array.is_nested:
         cause = "a nested tensor is several arrays; pass each of .unbind()"
     elif array.layout != torch.strided:
@@ -22,6 +20,8 @@ def explain(array: torch.Tensor, error: Exception) -> BufferError:
         cause = "a quantized tensor's memory is not its values; pass .dequantize() or .int_repr()"
     elif array.is_meta:
         cause = "a meta tensor has no memory; pass a tensor on a real device"
+    elif isinstance(error, BufferError) and "no memory" in str(error):
+        return error
     else:
         first_line = str(error).partition("\n")[0]
         cause = f"torch cannot export this {array.dtype} tensor ({first_line}); pass a plain dense tensor"
@@ -46,7 +46,7 @@ def check_export_hook(array: torch.Tensor, tensor: Tensor) -> None:
         return
     name = type(array).__name__
     try:
-        capsule = (array.detach() if array.requires_grad else array).__dlpack__(stream=-1)
+        capsule = (array.detach() if array.requires_grad else array).__dlpack__(stream=None if array.is_cpu else -1)
         shown = adapter_of(array).adopt(capsule)
     except Exception as error:
         raise BufferError(f"{name} refuses to be exported: {error}") from error

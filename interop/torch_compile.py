@@ -58,19 +58,19 @@ def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _is_array(value: Any) -> bool:
-    return isinstance(value, torch.Tensor | np.ndarray)
+    return isinstance(value, (torch.Tensor, np.ndarray))
 
 
 def _check_operand(op: Op, value: Any) -> None:
     """Without fullgraph=True, Dynamo answers these errors by making the call eagerly."""
     if isinstance(value, np.ndarray) and value.ndim == 0:  # Dynamo shows a NumPy scalar so too
         raise TypeError(f"in a compiled graph, pass {op.__name__} a Python number, not a NumPy one")
-    if not (value is None or _is_array(value) or isinstance(value, Stepwise | int | float | complex)):
+    if not (value is None or _is_array(value) or isinstance(value, (Stepwise, int, float, complex))):
         raise TypeError(f"in a compiled graph, {op.__name__} takes torch tensors, NumPy arrays and numbers")
 
 
 def _unwrapped(value: Any) -> Any:
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return tuple(_unwrapped(each) for each in value)
     return value.tensor if isinstance(value, Stepwise) else value
 
@@ -87,7 +87,7 @@ def _call_by_name(op: Op, arguments: dict[str, Any]) -> Any:
             lead = value if lead is None else lead
             tensors.append(torch.as_tensor(value))
             places.append((name, "tensor", None))
-        elif name in operands and isinstance(value, int | float):
+        elif name in operands and isinstance(value, (int, float)):
             numbers.append(value)
             places.append((name, "number", None))
         elif isinstance(value, complex):
@@ -103,14 +103,14 @@ def _call_by_name(op: Op, arguments: dict[str, Any]) -> Any:
 
 def _is_literal(value: Any) -> bool:
     """Whether the text can carry it as it is."""
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return all(_is_literal(each) for each in value)
     return value is None or type(value) in (bool, int, str)
 
 
 def _literal(value: Any) -> Any:
     """What else the table's ops take is a dtype or a device, and its name will do."""
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return tuple(_literal(each) for each in value)
     if type(value) is int:
         return range(value, value + 1)[0]  # makes Dynamo fix the value of a symbolic integer
