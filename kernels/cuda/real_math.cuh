@@ -68,6 +68,10 @@ template <class T> INLINE T shift_right(T x, T count) {
     return wrapping(count) < 8 * sizeof(T) ? T(x >> count) : T(kSigned<T> ? x >> (8 * sizeof(T) - 1) : 0);
 }
 
+// The error grows with |x|, which does not show in a half-precision result, or in a sum that includes exp(0).
+INLINE float32 quick_exp(float32 x) { return __expf(x); }
+INLINE float64 quick_exp(float64 x) { return exp(x); }
+
 template <class T> INLINE T log_add_exp(T a, T b) {
     // Equal infinities must not be subtracted.
     return a == b ? a + T(0.6931471805599453) : maximum(a, b) + log1p(exp(-fabs(a - b)));

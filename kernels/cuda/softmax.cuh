@@ -1,5 +1,5 @@
-// softmax and log_softmax. The threads that share a row keep its first kHeld packs each in registers, so most
-// rows are read once; the rest of a longer row is read twice. Array 0 is the input and array 1 the result.
+// softmax and log_softmax. The threads that share a row take it in rounds of kHeld packs each. The first
+// round stays in registers, so most rows are read once. Array 0 is the input and array 1 the result.
 
 struct Rows {
     Axes<kRank> kept;
@@ -7,120 +7,169 @@ struct Rows {
     Offsets strides;
 };
 
+// A pack lies along one row if rows are innermost in memory, and otherwise across kWidth of them.
+constexpr int kAlong = kInner ? kWidth : 1, kAcross = kWidth / kAlong;
+using PerRow = Pack<Real, kAcross>;
+
+template <class Function> INLINE PerRow per_row(Function function) {
+    PerRow values;
+#pragma unroll
+    for (int row = 0; row < kAcross; ++row) values.lanes[row] = function(row);
+    return values;
+}
+
+INLINE Real exponential(Real x) { return kLogarithm || sizeof(Result) < 4 ? quick_exp(x) : exp(x); }
+
 template <int Width> struct Values {
     Real lanes[Width];
 
-    INLINE Real raise(Real peak) const {
+    INLINE void decode(const Pack<Source, Width>& pack) {
 #pragma unroll
-        for (int lane = 0; lane < Width; ++lane) peak = fmax(peak, lanes[lane]);
-        return peak;
+        for (int lane = 0; lane < Width; ++lane) lanes[lane] = convert<Real>(pack.lanes[lane]);
     }
 
-    // Returns the sum of exp(x - peak), and keeps what `normalized` needs.
-    INLINE Real exponentiate(Real peak) {
-        Real sum = 0;
+    INLINE void raise(PerRow& peak) const {
 #pragma unroll
         for (int lane = 0; lane < Width; ++lane) {
-            const Real shifted = lanes[lane] - peak, term = exp(shifted);
-            lanes[lane] = kLogarithm ? shifted : term;
-            sum = lane ? sum + term : term;
+            peak.lanes[lane % kAcross] = fmax(peak.lanes[lane % kAcross], lanes[lane]);
         }
-        return sum;
     }
 
-    INLINE Pack<Result, Width> normalized(Real normalizer) const {
+    // Adds exp(x - peak) to the sum, and keeps what `normalized` needs.
+    INLINE void exponentiate(const PerRow& peak, PerRow& sum) {
+#pragma unroll
+        for (int lane = 0; lane < Width; ++lane) {
+            const Real shifted = lanes[lane] - peak.lanes[lane % kAcross], term = exponential(shifted);
+            lanes[lane] = kLogarithm ? shifted : term;
+            sum.lanes[lane % kAcross] += term;
+        }
+    }
+
+    INLINE Pack<Result, Width> normalized(const PerRow& normalizer) const {
         Pack<Result, Width> pack;
 #pragma unroll
         for (int lane = 0; lane < Width; ++lane) {
-            pack.lanes[lane] =
-                convert<Result>(kLogarithm ? lanes[lane] - normalizer : lanes[lane] * normalizer);
+            const Real by = normalizer.lanes[lane % kAcross];
+            pack.lanes[lane] = convert<Result>(kLogarithm ? lanes[lane] - by : lanes[lane] * by);
         }
         return pack;
     }
 };
 
-template <int Width> INLINE Values<Width> decode(const Pack<Source, Width>& pack) {
-    Values<Width> values;
-#pragma unroll
-    for (int lane = 0; lane < Width; ++lane) values.lanes[lane] = convert<Real>(pack.lanes[lane]);
-    return values;
-}
-
-template <class Combine> INLINE Real combine_over_row(Real value, Real identity, Combine combine) {
-    if constexpr (kInner) return combine_over_x(value, identity, combine);
-    else return combine_over_y(value, combine);
-}
-
-// One thread's share of a row: packs member, member + members, ...
-struct Share {
+// One thread's share of a round: packs first, first + members, ...
+struct Round {
     Offsets origin, strides;
-    Cut<kWidth> cut;
-    Count member, members;
+    Cut<kAlong> cut;
+    Count first, members;
+    Values<kWidth> held[kHeld];
 
-    INLINE Place<kWidth> place(Count pack) const {
-        return place_along<kWidth>(origin.moved(strides, cut.start(pack)), strides);
-    }
-
-    template <class Use> INLINE void for_the_held(Use use) const {
+    template <class Use> INLINE void for_each(Use use) const {
 #pragma unroll
         for (int step = 0; step < kHeld; ++step) {
-            if (member + step * members < cut.packs) use(step, member + step * members);
+            if (first + step * members < cut.packs) use(step);
         }
     }
 
-    template <class Use> INLINE void for_the_rest(const Source* source, Use use) const {
-        if constexpr (kLongRows) {
-            for_each_pack<kRestUnroll>(
-                member + kHeld * members, members, kRestUnroll * members, cut.packs,
-                [&](Count pack) { return load_pack<0, kVector>(source, place(pack)); },
-                [&](Count pack, const Pack<Source, kWidth>& loaded) { use(pack, decode(loaded)); });
-        }
+    // Vector access needs only the first lane's place.
+    INLINE Place<kWidth> place(int step) const {
+        return {{origin.moved(strides, cut.start(first + step * members))}};
+    }
+
+    INLINE void load(const Source* source) {
+        Pack<Source, kWidth> loaded[kHeld] = {};
+        for_each([&](int step) { loaded[step] = load_pack<0, kVector>(source, place(step)); });
+#pragma unroll
+        for (int step = 0; step < kHeld; ++step) held[step].decode(loaded[step]);
+    }
+
+    INLINE PerRow raised(PerRow peak) const {
+        for_each([&](int step) { held[step].raise(peak); });
+        return peak;
+    }
+
+    INLINE PerRow exponentiate(const PerRow& peak) {
+        PerRow sum{};
+        for_each([&](int step) { held[step].exponentiate(peak, sum); });
+        return sum;
+    }
+
+    INLINE void store(Result* result, const PerRow& normalizer) const {
+        for_each([&](int step) {
+            store_pack<1, kVector>(result, place(step), held[step].normalized(normalizer));
+        });
     }
 };
+
+// The sum of exp(x - peak) over the rounds so far.
+struct Running {
+    PerRow peak, sum;
+
+    INLINE void absorb(Round& round, const PerRow& raised) {
+        const PerRow added = round.exponentiate(raised);
+        sum = per_row([&](int row) {
+            const Real before = sum.lanes[row] * exponential(peak.lanes[row] - raised.lanes[row]);
+            return kLongRows ? before + added.lanes[row] : added.lanes[row];
+        });
+        peak = raised;
+    }
+};
+
+template <class Combine> INLINE PerRow combine_over_row(PerRow values, PerRow identity, Combine combine) {
+    const auto combine_each = [=](PerRow a, PerRow b) {
+        return per_row([&](int row) { return combine(a.lanes[row], b.lanes[row]); });
+    };
+    if constexpr (kInner) return combine_over_x(values, identity, combine_each);
+    else return combine_over_y(values, combine_each);
+}
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     dlbridge_softmax(const Source* source, Result* result, Rows rows) {
     const Count member = kInner ? threadIdx.x : threadIdx.y, members = kInner ? blockDim.x : blockDim.y;
-    const Count row =
-        Count(blockIdx.x) * (kInner ? blockDim.y : blockDim.x) + (kInner ? threadIdx.y : threadIdx.x);
+    const Count row = kInner ? Count(blockIdx.x) * blockDim.y + threadIdx.y
+                             : (Count(blockIdx.x) * blockDim.x + threadIdx.x) * kAcross;
     const Offsets origin = rows.kept.locate(row);
     // Threads past the last row get an empty one, as they must still reach the barriers.
-    const Cut<kWidth> cut(origin.of[0], row < rows.kept.size ? rows.length : 0);
-    const Share share{origin, rows.strides, cut, member, members};
+    const Cut<kAlong> cut(origin.of[0], row < rows.kept.size ? rows.length : 0);
+    const Count spacing = kHeld * members;
+    Round round{origin, rows.strides, cut, member, members};
 
-    Pack<Source, kWidth> loaded[kHeld];
-    share.for_the_held(
-        [&](int step, Count pack) { loaded[step] = load_pack<0, kVector>(source, share.place(pack)); });
     // The planner gives a row at least as many threads as it has loose elements.
     const Place<1> loose_place{{origin.moved(rows.strides, cut.loose_position(member))}};
-    Values<1> loose{{lowest<Real>()}};
-    if (member < cut.loose) loose = decode(load_pack<0, kVector>(source, loose_place));
+    Pack<Source, 1> loose_pack{};
+    if (member < cut.loose) loose_pack = load_pack<0, kVector>(source, loose_place);
 
     // Starting from a finite peak keeps a masked (-infinity) element from making NaN.
-    Real rest_peak = lowest_finite<Real>(), sum = 0;
-    share.for_the_rest(source, [&](Count, Values<kWidth> values) {
-        const Real raised = values.raise(rest_peak);
-        sum = sum * exp(rest_peak - raised) + values.exponentiate(raised);
-        rest_peak = raised;
-    });
+    const PerRow least = per_row([](int) { return lowest_finite<Real>(); });
+    Running running{least, {}};
+    if constexpr (kLongRows) {
+        // Backward, so that the second reading starts with what is still in the cache.
+        while (round.first + spacing < cut.packs) round.first += spacing;
+#pragma unroll 1
+        for (; round.first != member; round.first -= spacing) {
+            round.load(source);
+            running.absorb(round, round.raised(running.peak));
+        }
+    }
 
-    Values<kWidth> held[kHeld];
-    Real peak = loose.raise(rest_peak);
-    share.for_the_held([&](int step, Count) { peak = (held[step] = decode(loaded[step])).raise(peak); });
-    peak = combine_over_row(peak, lowest_finite<Real>(), [](Real a, Real b) { return fmax(a, b); });
+    round.load(source);
+    Values<1> loose;
+    loose.decode(loose_pack);
+    PerRow peak = round.raised(running.peak);
+    if (member < cut.loose) loose.raise(peak);
+    peak = combine_over_row(peak, least, [](Real a, Real b) { return fmax(a, b); });
 
-    if constexpr (kLongRows) sum *= exp(rest_peak - peak);
-    if (member < cut.loose) sum += loose.exponentiate(peak);
-    share.for_the_held([&](int step, Count) { sum += held[step].exponentiate(peak); });
-    sum = combine_over_row(sum, 0, [](Real a, Real b) { return a + b; });
+    running.absorb(round, peak);
+    if (member < cut.loose) loose.exponentiate(peak, running.sum);
+    const PerRow sum = combine_over_row(running.sum, {}, [](Real a, Real b) { return a + b; });
 
-    const Real normalizer = kLogarithm ? log(sum) : 1 / sum;
+    const PerRow normalizer =
+        per_row([&](int at) { return kLogarithm ? log(sum.lanes[at]) : 1 / sum.lanes[at]; });
     if (member < cut.loose) store_pack<1, kVector>(result, loose_place, loose.normalized(normalizer));
-    share.for_the_held([&](int step, Count pack) {
-        store_pack<1, kVector>(result, share.place(pack), held[step].normalized(normalizer));
-    });
-    share.for_the_rest(source, [&](Count pack, Values<kWidth> values) {
-        values.exponentiate(peak);
-        store_pack<1, kVector>(result, share.place(pack), values.normalized(normalizer));
-    });
+    round.store(result, normalizer);
+#pragma unroll 1
+    while (kLongRows && (round.first += spacing) < cut.packs) {
+        round.load(source);
+        round.exponentiate(peak);
+        round.store(result, normalizer);
+    }
 }
