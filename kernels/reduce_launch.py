@@ -1,5 +1,6 @@
 """Plans the launches of a program that ends in reductions (reduce.cuh)."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from dlbridge.kernels.shapes import Shape
 
 MOST_REDUCTIONS = 8  # whose states fit in one block's shared memory
 
-_THREADS = 256
+_THREADS, _MOST_THREADS = 256, 1024
 _STATE_BYTES = 24  # of the largest State in reducers.cuh
 _NULL = bytes(8)
 _VECTOR_LOADS, _SCALAR_LOADS = 4, 8  # in flight per thread
@@ -24,6 +25,11 @@ _MOST_PARTS = 65535  # CUDA's limit on gridDim.y
 _LONGEST_SERIAL_SUM = 4096  # terms that one thread adds up, which bounds the rounding error
 _WIDEST_OUTER_PACK = 8  # each lane has its own accumulator
 _OUTER_COLUMNS = 32
+_WARP = 32
+_LINE_BYTES = 128
+_RESIDENT_THREADS = 2048  # per multiprocessor
+_SATURATING_SHARE = 0.45  # of the multiprocessors, which with _MOST_THREADS each use all the bandwidth
+_COSTLY_PACKS = 16  # per thread, to pay for combining the states of argmax or cross_entropy
 
 
 class _Work(NamedTuple):
@@ -49,8 +55,30 @@ def reduce_launches(program: Program, axes: Shape, workspace: Slot) -> tuple[lis
     else:
         width, accesses = _outer_packing(space, lead, min(width, _WIDEST_OUTER_PACK), kept, reduced)
     unroll = _SCALAR_LOADS if width == 1 else _VECTOR_LOADS
+
+    results, terms = size(kept), size(reduced)
+    reductions = len(program.targets) - len(program.outputs)
+    multiprocessors = driver.properties(program.device_id).multiprocessors
+    if inner:
+        packs_wanted = _COSTLY_PACKS if program.positions else unroll
+        work = _inner_work(results, ceil_div(terms, width), unroll, packs_wanted, multiprocessors)
+    else:
+        packs = results // width
+        filling = multiprocessors * _FILLING_THREADS // packs
+        rows = min(_THREADS // min(packs, _OUTER_COLUMNS), terms // unroll, filling)
+        work = _outer_work(packs, terms, max(rows, 1))
+    parts = _parts(work, unroll, multiprocessors * (_SCALAR_BLOCKS if width == 1 else _VECTOR_BLOCKS))
+    threads = _THREADS
+    states_fit = reductions * _MOST_THREADS <= MOST_REDUCTIONS * _THREADS
+    if not inner and parts > 1 and states_fit:
+        pack_bytes = width * space.buffers[lead].dtype.itemsize
+        if unsplit := _unsplit_outer_work(results // width, terms, pack_bytes, multiprocessors):
+            work, parts, threads = unsplit, 1, _MOST_THREADS
+            if len(program.loads) == 1 and not program.positions and width in (1, _WIDEST_OUTER_PACK):
+                unroll *= 2  # these cost the most instructions per byte, and registers are to spare
+
     constants = {
-        "kThreads": _THREADS,
+        "kThreads": threads,
         "kInner": inner,
         "kKeptRank": len(kept),
         "kReducedRank": len(reduced),
@@ -66,20 +94,9 @@ def reduce_launches(program: Program, axes: Shape, workspace: Slot) -> tuple[lis
         arguments = [*operands, partials, geometry, space.pack(parts_to_merge)]
         return Launch(program.name, function, (work.blocks, parts, 1), work.block, arguments)
 
-    results = size(kept)
-    multiprocessors = driver.properties(program.device_id).multiprocessors
-    if inner:
-        work = _inner_work(results, ceil_div(size(reduced), width), unroll)
-    else:
-        packs, terms = results // width, size(reduced)
-        filling = multiprocessors * _FILLING_THREADS // packs
-        rows = min(_THREADS // min(packs, _OUTER_COLUMNS), terms // unroll, filling)
-        work = _outer_work(packs, terms, max(rows, 1))
-    parts = _parts(work, unroll, multiprocessors * (_SCALAR_BLOCKS if width == 1 else _VECTOR_BLOCKS))
     if parts == 1:
         return [launch(work, 1, _NULL, 0)], 0
     merge = _outer_work(results, parts, min(ceil_div(parts, _MERGE_LOADS), _THREADS))
-    reductions = len(program.targets) - len(program.outputs)
     launches = [launch(work, parts, workspace, 0), launch(merge, 1, workspace, parts)]
     return launches, parts * results * reductions * _STATE_BYTES
 
@@ -114,14 +131,27 @@ def _outer_packing(
     return 1, space.accesses(1, [row], others)
 
 
-def _inner_work(results: int, packs: int, unroll: int) -> _Work:
-    threads = min(ceil_power_of_two(packs // unroll), _THREADS)
+def _inner_work(results: int, packs: int, unroll: int, packs_wanted: int, multiprocessors: int) -> _Work:
+    """A thread gets one round of loads, or up to `packs_wanted` if there are rows enough to fill the GPU."""
+    filling = multiprocessors * _RESIDENT_THREADS // results
+    enough = max(packs // packs_wanted, filling, _WARP)
+    threads = min(ceil_power_of_two(min(packs // unroll, enough)), _THREADS)
     rows = _THREADS // threads
     return _Work((threads, rows, 1), ceil_div(results, rows), ceil_div(packs, threads))
 
 
-def _outer_work(packs: int, terms: int, rows: int) -> _Work:
-    columns = min(packs, _THREADS // rows)
+def _outer_work(packs: int, terms: int, rows: int, threads: int = _THREADS) -> _Work:
+    columns = min(packs, threads // rows)
     if columns > _OUTER_COLUMNS:
         columns -= columns % _OUTER_COLUMNS
     return _Work((columns, rows, 1), ceil_div(packs, columns), ceil_div(terms, rows))
+
+
+def _unsplit_outer_work(packs: int, terms: int, pack_bytes: int, multiprocessors: int) -> _Work | None:
+    """The largest blocks on narrow strips, which saves the second launch if there are strips enough."""
+    widest = packs // math.ceil(multiprocessors * _SATURATING_SHARE)
+    columns = min(ceil_power_of_two(widest + 1) // 2, _OUTER_COLUMNS)
+    if columns * pack_bytes < _LINE_BYTES:
+        return None
+    work = _outer_work(packs, terms, _MOST_THREADS // columns, _MOST_THREADS)
+    return work if work.terms_per_thread <= _LONGEST_SERIAL_SUM else None

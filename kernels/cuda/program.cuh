@@ -6,7 +6,7 @@
 //   SCALARS                   X(n, dtype)
 
 // Asking for few lets the compiler spend registers on keeping loads in flight.
-[[maybe_unused]] constexpr int kFewestResidentBlocks = 4;
+[[maybe_unused]] constexpr int kFewestResidentBlocks = kThreads > 256 ? 1024 / kThreads : 4;
 
 #define READ_PARAMETER(n, T, ...) const T* array##n,
 #define WRITTEN_PARAMETER(n, T, ...) T* array##n,
@@ -31,16 +31,16 @@ struct Operands {
 
 #define PACK_FIELD(n, T, access) Pack<T, Width> array##n;
 #define POSITION_FIELD(n) Pack<Index, Width> array##n;
-#define STATE_FIELD(n, T, Reducer) Reducer::State array##n;
+#define TERM_FIELD(n, T, Reducer) Reducer::Term array##n;
 template <int Width> struct Inputs {
     INPUTS(PACK_FIELD) STAGED(PACK_FIELD) POSITIONS(POSITION_FIELD)
 };
-struct Totals {
-    REDUCTIONS(STATE_FIELD)
+struct Terms {
+    REDUCTIONS(TERM_FIELD)
 };
 template <int Width> struct Results {
     OUTPUTS(PACK_FIELD)
-    Totals terms[Width];
+    Terms terms[Width];
 };
 
 #define LOAD(n, T, access) inputs.array##n = load_pack<n, access>(operands.array##n, place);

@@ -6,6 +6,11 @@ struct Reduction {
     Axes<kReducedRank> reduced;
 };
 
+#define STATE_FIELD(n, T, Reducer) Reducer::State array##n;
+struct Totals {
+    REDUCTIONS(STATE_FIELD)
+};
+
 #define IDENTITY(n, T, Reducer) Reducer::identity(),
 INLINE Totals empty_totals() { return {REDUCTIONS(IDENTITY)}; }
 
@@ -13,6 +18,30 @@ INLINE Totals empty_totals() { return {REDUCTIONS(IDENTITY)}; }
 struct CombineTotals {
     INLINE Totals operator()(const Totals& a, const Totals& b) const { return {REDUCTIONS(COMBINE)}; }
 };
+
+#define ABSORB(n, T, Reducer) \
+    totals.array##n = \
+        absorb<Width>(Reducer{}, totals.array##n, [&](int lane) { return terms[lane].array##n; });
+template <int Width> INLINE void absorb_terms(Totals& totals, const Terms* terms) { REDUCTIONS(ABSORB) }
+
+// Combines each of Width totals over threadIdx.y. They share their barriers if shared memory has room.
+template <int Width> INLINE void combine_columns(Totals* totals) {
+    if constexpr (Width > 1 && (Width + 1) * sizeof(Totals) * kThreads > 48 * 1024) {
+#pragma unroll
+        for (int lane = 0; lane < Width; ++lane) combine_columns<1>(totals + lane);
+    } else {
+        struct Columns {
+            Totals of[Width];
+        } columns;
+        memcpy(&columns, totals, sizeof(columns));
+        columns = combine_over_y(columns, [](Columns a, const Columns& b) {
+#pragma unroll
+            for (int lane = 0; lane < Width; ++lane) a.of[lane] = CombineTotals{}(a.of[lane], b.of[lane]);
+            return a;
+        });
+        memcpy(totals, &columns, sizeof(columns));
+    }
+}
 
 #define FINISH(n, T, Reducer) \
     operands.array##n[offsets.of[n]] = convert<T>(Reducer::finish(totals.array##n, reduction.reduced.size));
@@ -39,9 +68,11 @@ INLINE void sweep(const Operands& operands, Count member, Count members, Count c
         });
 }
 
+// Shows the compiler that an input is constant along the row, so that it is loaded once.
+#define PIN(n, T, access) if (access == kRepeated && kReducedRank == 1) first.of[n] = origin.of[n];
+
 // The reduced axes are innermost in memory: threadIdx.y picks a result and threadIdx.x runs along it.
 INLINE void reduce_inner(const Operands& operands, const Reduction& reduction, Totals* partials) {
-    const CombineTotals combine;
     const auto& reduced = reduction.reduced;
     const Count result = Count(blockIdx.x) * blockDim.y + threadIdx.y;
     Totals totals = empty_totals();
@@ -51,21 +82,18 @@ INLINE void reduce_inner(const Operands& operands, const Reduction& reduction, T
         sweep(
             operands, threadIdx.x, blockDim.x, cut.packs,
             [&](Count pack) {
-                return place_along<kWidth>(reduced.locate(cut.start(pack), origin), reduced.strides[0]);
+                Offsets first = reduced.locate(cut.start(pack), origin);
+                INPUTS(PIN)
+                return place_along<kWidth>(first, reduced.strides[0]);
             },
-            [&](const Results<kWidth>& results) {
-                Totals of_pack = results.terms[0];
-#pragma unroll
-                for (int lane = 1; lane < kWidth; ++lane) of_pack = combine(of_pack, results.terms[lane]);
-                totals = combine(totals, of_pack);
-            });
+            [&](const Results<kWidth>& results) { absorb_terms<kWidth>(totals, results.terms); });
 #pragma unroll 1
         for (Count index = threadIdx.x; blockIdx.y == 0 && index < cut.loose; index += blockDim.x) {
             const Place<1> place{{reduced.locate(cut.loose_position(index), origin)}};
-            totals = combine(totals, evaluate(operands, load_inputs(operands, place), place).terms[0]);
+            absorb_terms<1>(totals, evaluate(operands, load_inputs(operands, place), place).terms);
         }
     }
-    totals = combine_over_x(totals, empty_totals(), combine);
+    totals = combine_over_x(totals, empty_totals(), CombineTotals{});
     if (result < reduction.kept.size && threadIdx.x == 0) {
         deliver(operands, reduction, partials, result, totals);
     }
@@ -73,7 +101,6 @@ INLINE void reduce_inner(const Operands& operands, const Reduction& reduction, T
 
 // A kept axis is innermost in memory: threadIdx.x picks kWidth results and threadIdx.y runs along them.
 INLINE void reduce_outer(const Operands& operands, const Reduction& reduction, Totals* partials) {
-    const CombineTotals combine;
     const Count result = (Count(blockIdx.x) * blockDim.x + threadIdx.x) * kWidth;
     Totals totals[kWidth];
 #pragma unroll
@@ -88,17 +115,14 @@ INLINE void reduce_outer(const Operands& operands, const Reduction& reduction, T
             },
             [&](const Results<kWidth>& results) {
 #pragma unroll
-                for (int lane = 0; lane < kWidth; ++lane) {
-                    totals[lane] = combine(totals[lane], results.terms[lane]);
-                }
+                for (int lane = 0; lane < kWidth; ++lane) absorb_terms<1>(totals[lane], results.terms + lane);
             });
     }
+    combine_columns<kWidth>(totals);
+    if (result >= reduction.kept.size || threadIdx.y > 0) return;
 #pragma unroll
     for (int lane = 0; lane < kWidth; ++lane) {
-        const Totals total = combine_over_y(totals[lane], combine);
-        if (result < reduction.kept.size && threadIdx.y == 0) {
-            deliver(operands, reduction, partials, result + lane, total);
-        }
+        deliver(operands, reduction, partials, result + lane, totals[lane]);
     }
 }
 
@@ -113,7 +137,7 @@ INLINE void merge_partials(const Operands& operands, const Reduction& reduction,
             [&](Count part) { return partials[part * results + result]; },
             [&](Count, const Totals& partial) { totals = combine(totals, partial); });
     }
-    totals = combine_over_y(totals, combine);
+    combine_columns<1>(&totals);
     if (result < results && threadIdx.y == 0) deliver(operands, reduction, partials, result, totals);
 }
 

@@ -23,6 +23,13 @@ FAMILIES = {
     "inner reduction": (lambda x: db.sum(x, axis=1), (6, 1003), "float16", (WIDE_LOAD, "shfl")),
     "outer reduction": (lambda x: db.argmax(x, axis=0), (61, 1004), "float32", (WIDE_LOAD,)),
     "softmax": (db.softmax, (6, 1003), "bfloat16", (*BOTH, "shfl")),
+    "outer softmax": (lambda x: db.softmax(x, axis=0), (301, 40), "float32", BOTH),
+    "cross_entropy": (
+        lambda x: db.cross_entropy(x, db.zeros_like(x[:, 0], dtype="int64"), reduction="none"),
+        (6, 1003),
+        "bfloat16",
+        (WIDE_LOAD, "shfl"),
+    ),
     "long softmax": (db.log_softmax, (2, 50257), "float32", (*BOTH, "shfl")),
 }
 
@@ -45,7 +52,7 @@ def test_family(cuda, monkeypatch, family):
         compiler, "load_kernel", lambda *arguments: loaded.append(arguments) or load(*arguments)
     )
     function(cuda.cupy(sample(shape, dtype)))
-    ((source, name, _),) = loaded
+    source, name, _ = loaded[-1]
 
     ptx = ptx_of(source)
     for pattern in patterns:
@@ -53,7 +60,8 @@ def test_family(cuda, monkeypatch, family):
     assert not re.search(r"\b(div|rem)\.[su](32|64)", ptx)
     for architecture in (80, 90):
         # With a driver present, NVRTC would answer from its own cache, with no report.
-        options = (f"--gpu-architecture=sm_{architecture}", "--ptxas-options=-v", "--no-cache")
+        options = (f"--gpu-architecture=sm_{architecture}", "--ptxas-options=-v")
+        options += ("--no-cache",) if compiler.version() >= (12, 9) else ()
         _, report = compiler.run_nvrtc(source, (name,), options)
         assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
         assert "warning" not in report

@@ -20,6 +20,7 @@ from ops_support import (
 )
 
 import dlbridge as db
+from dlbridge import driver
 
 ORDERED = ("max", "min", "argmax", "argmin")
 # Inner, outer and whole; aligned or not; short and long; in one pass and in two.
@@ -50,6 +51,18 @@ def check(device, x, names, **keywords):
 def test_each_plan(device, shape, axis, dtype):
     names = ("sum", "min") if isinstance(axis, tuple) else ("sum", "min", "argmax")
     check(device, sample(shape, dtype), names, axis=axis)
+
+
+@pytest.mark.parametrize(("columns", "dtype"), [(64, "float32"), (67, "float32"), (128, "float16")])
+def test_a_tall_outer_reduction_in_one_launch(cuda, columns, dtype):
+    multiprocessors = driver.properties(0).multiprocessors
+    x = np.random.default_rng(0).integers(-3, 4, (1001, columns * multiprocessors // 4)).astype(dtype)
+    on_device = cuda.cupy(x)
+    with db.trace() as events:
+        total, best = each(on_device, ("sum", "argmax"), axis=0)
+    assert sum(event.kind == "launch" for event in events) == 1
+    assert_close(cuda.read(total), x.sum(0, np.float64).astype(dtype))
+    assert_close(cuda.read(best), x.argmax(0))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

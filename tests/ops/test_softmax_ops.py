@@ -11,7 +11,8 @@ import dlbridge as db
 
 ROWS = [
     ((9, 1), 1), ((70, 10), 1), ((9, 100), 1), ((5, 1001), 1), ((3, 4099), 1), ((2, 40001), 1),
-    ((3, 21, 50), 1), ((1100, 9), 0), ((0, 3), 1), ((3, 0), 1),
+    ((3, 21, 50), 1), ((1100, 9), 0), ((0, 3), 1), ((3, 0), 1), ((1, 70001), 1), ((3, 68), 0),
+    ((300, 40), 0), ((9001, 8), 0), ((2100, 67), 0),
 ]  # fmt: skip
 
 
@@ -32,8 +33,17 @@ def test_row_lengths(device, name, shape, axis):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_dtypes(device, dtype):
-    check(device, "softmax", sample((4, 333), dtype))
+@pytest.mark.parametrize(("shape", "axis"), [((4, 333), 1), ((40, 10), 1), ((333, 12), 0)], ids=str)
+def test_dtypes(device, dtype, shape, axis):
+    check(device, "softmax", sample(shape, dtype), axis)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((1, 70001), 1), ((9001, 8), 0)], ids=str)
+def test_long_rows_in_place(device, shape, axis):
+    x = device.put(sample(shape))
+    wanted = device.get(db.softmax(x, axis))
+    db.softmax(x, axis, out=x)
+    assert_close(device.get(x), wanted)
 
 
 def test_integers_give_float32(device):
@@ -57,7 +67,9 @@ def extreme_rows(length):
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 @pytest.mark.parametrize("length", [10, 33001])
 def test_masked_and_extreme_rows(device, name, length):
-    check(device, name, extreme_rows(length))
+    x = extreme_rows(length)
+    check(device, name, x)
+    check(device, name, np.ascontiguousarray(x.T), 0)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
@@ -70,15 +82,23 @@ def test_cross_entropy(device, shape, reduction):
     assert_close(actual, wanted.numpy().astype(np.float32), atol=1e-6)
 
 
-def test_cross_entropy_of_extreme_rows(device):
-    logits, labels = extreme_rows(200), np.zeros(6, np.int64)
+def test_cross_entropy_finds_the_label_in_any_position(device):
+    logits = sample((131, 131))
+    wanted = -torch.log_softmax(exact(logits), 1).diagonal().numpy().astype(np.float32)
+    assert_close(device.call(db.cross_entropy, logits, np.arange(131), reduction="none"), wanted, atol=1e-6)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_cross_entropy_of_extreme_rows(device, order):
+    logits, labels = np.asarray(extreme_rows(200), order=order), np.zeros(6, np.int64)
     wanted = -torch.log_softmax(exact(logits), 1)[:, 0].numpy().astype(np.float32)
     assert_close(device.call(db.cross_entropy, logits, labels, reduction="none"), wanted, atol=1e-6)
 
 
-def test_a_label_out_of_range_gives_nan(device):
-    labels = np.array([0, -1, 4, 1 << 40, -100, 3])
-    losses = device.call(db.cross_entropy, sample((6, 4), "float16"), labels, reduction="none")
+@pytest.mark.parametrize("classes", [4, 80])
+def test_a_label_out_of_range_gives_nan(device, classes):
+    labels = np.array([0, -1, classes, 1 << 40, -100, 3])
+    losses = device.call(db.cross_entropy, sample((6, classes), "float16"), labels, reduction="none")
     assert np.isnan(losses).tolist() == [False, True, True, True, True, False]
 
 
