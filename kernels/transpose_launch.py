@@ -12,6 +12,9 @@ _TILE_BYTES = 16384
 _MOST_TILE_ELEMENTS = 8192
 _FEWEST_TILE_ELEMENTS = 256  # a smaller matrix is gathered through the cache instead
 _MOST_CHANNELS = 4  # a tile spans an axis this short exactly
+# For unaligned result rows. Each row of a tile ends in partly written memory sectors, so it should be long,
+# as far as the tile's columns still read whole sectors.
+_RAGGED_TILE = (128, 16)
 
 
 def transpose_launch(program: Program, axes: Sequence[Axis]) -> Launch | None:
@@ -36,6 +39,10 @@ def transpose_launch(program: Program, axes: Sequence[Axis]) -> Launch | None:
     width = space.widest_pack([*program.outputs, *staged, *program.full_size(list(program.loads))])
     width, accesses = _packing(space, program.outputs, width, (columns, rows, *batch), tile_columns)
     staged_width = space.widest_pack(staged)
+    wide, low = _RAGGED_TILE
+    fits = capacity >= wide * low and columns.extent >= 2 * wide and tile_rows > low
+    if width == 1 and fits and staged_width < low:
+        tile_columns, tile_rows = wide, low
     staged_width, staged_accesses = _packing(space, staged, staged_width, (rows, columns, *batch), tile_rows)
     for array in staged:
         accesses[array] = staged_accesses[array]

@@ -128,3 +128,10 @@ def test_assign_broadcasts_and_converts(device, value):
 def test_assign_refuses_a_larger_value():
     with pytest.raises(ValueError, match=r"\(2, 3\).*\(3,\)"):
         assign(sample((2, 3)), out=sample(3))
+
+
+@pytest.mark.parametrize("shape", [(301, 72), (301, 67), (259, 17)], ids=str)
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_a_transpose_into_long_unaligned_rows(device, shape, dtype):
+    x = sample(shape, dtype)
+    np.testing.assert_array_equal(device.call(db.copy, x, layout="F"), x)
