@@ -46,7 +46,9 @@ def check_export_hook(array: torch.Tensor, tensor: Tensor) -> None:
         return
     name = type(array).__name__
     try:
-        capsule = (array.detach() if array.requires_grad else array).__dlpack__(stream=None if array.is_cpu else -1)
+        capsule = (array.detach() if array.requires_grad else array).__dlpack__(
+            stream=None if array.is_cpu else -1
+        )
         shown = adapter_of(array).adopt(capsule)
     except Exception as error:
         raise BufferError(f"{name} refuses to be exported: {error}") from error

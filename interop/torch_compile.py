@@ -78,7 +78,8 @@ def _unwrapped(value: Any) -> Any:
 def _call_by_name(op: Op, arguments: dict[str, Any]) -> Any:
     operands = _operand_names(op.token)
     tensors: list[torch.Tensor] = []
-    numbers, places, lead = [], [], None
+    places: list[tuple[str, str, Any]] = []
+    numbers, lead = [], None
     for name in (*operands, *(name for name in arguments if name not in operands)):
         if name not in arguments:
             continue

@@ -101,7 +101,8 @@ class _Blocks(NamedTuple):
 
     def cut(self, value: Any, start: int, stop: int) -> Any:
         if isinstance(value, np.ndarray) and self.spans(value.shape):
-            return value[(..., slice(start, stop), *[slice(None)] * (-self.axis - 1))]
+            index: Any = (..., slice(start, stop), *[slice(None)] * (-self.axis - 1))
+            return value[index]
         return value
 
 

@@ -15,9 +15,9 @@ from dlbridge.kernels.graph import Load
 from dlbridge.kernels.graph_plan import result_alignment
 from dlbridge.kernels.iteration import Buffer, Space
 from dlbridge.kernels.namespace import xp
-from dlbridge.kernels.plan import Plan, Request, result_layout
+from dlbridge.kernels.plan import Plan, Request, Slot, result_layout
 from dlbridge.kernels.shapes import broadcast_strides, inherited_strides, normalize_axis
-from dlbridge.kernels.softmax_launch import softmax_launch
+from dlbridge.kernels.softmax_launch import softmax_launches
 
 _RULE = Rule(("bool", *REALS), computes="floating")
 _SIGNATURE = bare_signature(lambda x, /, axis=-1: None)
@@ -51,8 +51,8 @@ def _plan(definition: Definition, request: Request, logarithm: bool) -> Plan:
         return Plan([layout])
     result = Buffer(broadcast_strides(x.shape, layout.strides, rank), dtype, result_alignment(request))
     space = Space(x.shape, [Buffer(x.strides_at(rank), x.dtype, x.alignment), result])
-    launch = softmax_launch(definition.name, space, axis, logarithm, request.device_id)
-    return Plan([layout], in_place=True, launches=[launch])
+    launches, nbytes = softmax_launches(definition.name, space, axis, logarithm, request.device_id, Slot(2))
+    return Plan([layout], in_place=True, launches=launches, workspace_bytes=nbytes)
 
 
 _softmax_backward = traced_op("softmax_backward", lambda g, y, total: y * (g - total), 3)

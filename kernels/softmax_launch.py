@@ -17,6 +17,9 @@ _FEW_PACKS, _MANY_PACKS = 4, 8  # held per thread; short rows hold few, so that 
 _MOST_LOOPED_PACKS = 16  # per round of a long row; the addresses of more would spill
 _SHORTEST_RAGGED_ROW = 32  # in packs; a shorter row is read in packs that divide it, or by elements
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
+# When long rows are so few that they would leave two thirds of the GPU idle, several blocks share each.
+_SPLIT_BLOCKS = 4  # per multiprocessor
+_SPLIT_STRIP = 128  # neighboring rows to a block
 
 
 class _Work(NamedTuple):
@@ -29,8 +32,10 @@ class _Work(NamedTuple):
     long_rows: bool  # whether they take several rounds
 
 
-def softmax_launch(name: str, space: Space, axis: int, logarithm: bool, device_id: int) -> Launch:
-    """`space` holds the input and the result."""
+def softmax_launches(
+    name: str, space: Space, axis: int, logarithm: bool, device_id: int, workspace: Slot
+) -> tuple[list[Launch], int]:
+    """The launches, and the bytes of workspace that they need. `space` holds the input and the result."""
     source, result = (buffer.dtype for buffer in space.buffers)
     real = promotion.compute_dtype(result)
     (row,) = space.merged([axis], _SOURCE) or [space.unit_axis()]
@@ -38,12 +43,20 @@ def softmax_launch(name: str, space: Space, axis: int, logarithm: bool, device_i
     inner = not kept or row.closeness(_SOURCE) < kept[0].closeness(_SOURCE)
     kept = kept or [space.unit_axis()]
 
+    multiprocessors = driver.properties(device_id).multiprocessors
     if inner:
         work = _inner_work(space, row, kept, real.itemsize)
-        block, rows_per_block = (work.members, work.groups, 1), work.groups
     else:
-        work = _outer_work(space, row, kept, real.itemsize, driver.properties(device_id).multiprocessors)
-        block, rows_per_block = (work.groups, work.members, 1), work.groups * work.width
+        work = _outer_work(space, row, kept, real.itemsize, multiprocessors)
+    along, across = (work.width, 1) if inner else (1, work.width)
+    rows, part_length = size(kept), row.extent
+    if work.long_rows and 3 * ceil_div(rows, work.groups * across) < multiprocessors:
+        groups = 1 if inner else min(ceil_power_of_two(rows // across), _SPLIT_STRIP // across)
+        work = work._replace(members=_THREADS // groups, groups=groups)
+        wanted = max(multiprocessors * _SPLIT_BLOCKS // ceil_div(rows, groups * across), 1)
+        step = work.members * along
+        part_length = max(ceil_div(row.extent, wanted * step), work.held) * step
+    parts = ceil_div(row.extent, part_length)
 
     constants = {
         "kThreads": _MOST_THREADS,
@@ -52,13 +65,22 @@ def softmax_launch(name: str, space: Space, axis: int, logarithm: bool, device_i
         "kWidth": work.width,
         "kHeld": work.held,
         "kLongRows": work.long_rows,
+        "kSplit": parts > 1,
         "kLogarithm": logarithm,
     }
     types = f"using Source = {source};\nusing Result = {result};\nusing Real = {real};"
     function = render.load_variant("softmax", space, (source, result), constants, types, device_id)
-    geometry = space.pack_axes(kept) + space.pack(row.extent, *row.strides)
-    grid = (ceil_div(size(kept), rows_per_block), 1, 1)
-    return Launch(name, function, grid, block, [Slot(_SOURCE), Slot(_RESULT), geometry])
+    geometry = space.pack_axes(kept) + space.pack(row.extent, min(part_length, row.extent), *row.strides)
+    grid = (ceil_div(rows, work.groups * across), parts, 1)
+    block = (work.members, work.groups, 1) if inner else (work.groups, work.members, 1)
+
+    def launch(partials: Slot | bytes, writing: bool) -> Launch:
+        arguments = (Slot(_SOURCE), Slot(_RESULT), geometry, partials, space.pack(writing))
+        return Launch(name, function, grid, block, arguments)
+
+    if parts == 1:
+        return [launch(bytes(8), True)], 0
+    return [launch(workspace, False), launch(workspace, True)], parts * rows * 2 * real.itemsize
 
 
 def _inner_work(space: Space, row: Axis, kept: Sequence[Axis], real_bytes: int) -> _Work:

@@ -40,7 +40,7 @@ def transpose_launch(program: Program, axes: Sequence[Axis]) -> Launch | None:
     width, accesses = _packing(space, program.outputs, width, (columns, rows, *batch), tile_columns)
     staged_width = space.widest_pack(staged)
     wide, low = _RAGGED_TILE
-    fits = capacity >= wide * low and columns.extent >= 2 * wide and tile_rows > low
+    fits = capacity >= wide * low and min(columns.extent, rows.extent) >= 2 * wide
     if width == 1 and fits and staged_width < low:
         tile_columns, tile_rows = wide, low
     staged_width, staged_accesses = _packing(space, staged, staged_width, (rows, columns, *batch), tile_rows)

@@ -1,9 +1,11 @@
 // softmax and log_softmax. The threads that share a row take it in rounds of kHeld packs each. The first
 // round stays in registers, so most rows are read once. Array 0 is the input and array 1 the result.
+// With kSplit, gridDim.y blocks each take a part of the row: one launch leaves their peaks and sums, and a
+// second merges those and writes the result.
 
 struct Rows {
     Axes<kRank> kept;
-    Count length;
+    Count length, part_length;
     Offsets strides;
 };
 
@@ -104,8 +106,7 @@ struct Round {
 struct Running {
     PerRow peak, sum;
 
-    INLINE void absorb(Round& round, const PerRow& raised) {
-        const PerRow added = round.exponentiate(raised);
+    INLINE void raise(const PerRow& raised, const PerRow& added) {
         sum = per_row([&](int row) {
             const Real before = sum.lanes[row] * exponential(peak.lanes[row] - raised.lanes[row]);
             return kLongRows ? before + added.lanes[row] : added.lanes[row];
@@ -123,13 +124,16 @@ template <class Combine> INLINE PerRow combine_over_row(PerRow values, PerRow id
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    dlbridge_softmax(const Source* source, Result* result, Rows rows) {
+    dlbridge_softmax(const Source* source, Result* result, Rows rows, Running* partials, Count writing) {
     const Count member = kInner ? threadIdx.x : threadIdx.y, members = kInner ? blockDim.x : blockDim.y;
     const Count row = kInner ? Count(blockIdx.x) * blockDim.y + threadIdx.y
                              : (Count(blockIdx.x) * blockDim.x + threadIdx.x) * kAcross;
-    const Offsets origin = rows.kept.locate(row);
+    // The second launch starts where the first ended, with what is still in the cache.
+    const Count part = !kSplit ? 0 : writing ? gridDim.y - 1 - blockIdx.y : blockIdx.y;
+    const Count skipped = part * rows.part_length, length = minimum(rows.length - skipped, rows.part_length);
+    const Offsets origin = rows.kept.locate(row).moved(rows.strides, skipped);
     // Threads past the last row get an empty one, as they must still reach the barriers.
-    const Cut<kAlong> cut(origin.of[0], row < rows.kept.size ? rows.length : 0);
+    const Cut<kAlong> cut(origin.of[0], row < rows.kept.size ? length : 0);
     const Count spacing = kHeld * members;
     Round round{origin, rows.strides, cut, member, members};
 
@@ -141,13 +145,24 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     // Starting from a finite peak keeps a masked (-infinity) element from making NaN.
     const PerRow least = per_row([](int) { return lowest_finite<Real>(); });
     Running running{least, {}};
-    if constexpr (kLongRows) {
+    const bool merging = kSplit && writing;
+    const auto partial = [&](Count of) { return partials + (uint64(of) * rows.kept.size + row) / kAcross; };
+    if (merging) {
+        for (Count each = member; each < gridDim.y && row < rows.kept.size; each += members) {
+            Running other = *partial(each);
+            running.raise(
+                per_row([&](int at) { return fmax(running.peak.lanes[at], other.peak.lanes[at]); }), {});
+            other.raise(running.peak, running.sum);
+            running = other;
+        }
+    } else if constexpr (kLongRows) {
         // Backward, so that the second reading starts with what is still in the cache.
         while (round.first + spacing < cut.packs) round.first += spacing;
 #pragma unroll 1
         for (; round.first != member; round.first -= spacing) {
             round.load(source);
-            running.absorb(round, round.raised(running.peak));
+            const PerRow raised = round.raised(running.peak);
+            running.raise(raised, round.exponentiate(raised));
         }
     }
 
@@ -158,9 +173,15 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     if (member < cut.loose) loose.raise(peak);
     peak = combine_over_row(peak, least, [](Real a, Real b) { return fmax(a, b); });
 
-    running.absorb(round, peak);
-    if (member < cut.loose) loose.exponentiate(peak, running.sum);
+    PerRow added = round.exponentiate(peak);
+    if (member < cut.loose) loose.exponentiate(peak, added);
+    running.raise(peak, merging ? PerRow{} : added);
     const PerRow sum = combine_over_row(running.sum, {}, [](Real a, Real b) { return a + b; });
+
+    if (kSplit && !writing) {
+        if (member == 0 && row < rows.kept.size) *partial(part) = {peak, sum};
+        return;
+    }
 
     const PerRow normalizer =
         per_row([&](int at) { return kLogarithm ? log(sum.lanes[at]) : 1 / sum.lanes[at]; });

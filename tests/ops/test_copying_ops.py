@@ -130,7 +130,7 @@ def test_assign_refuses_a_larger_value():
         assign(sample((2, 3)), out=sample(3))
 
 
-@pytest.mark.parametrize("shape", [(301, 72), (301, 67), (259, 17)], ids=str)
+@pytest.mark.parametrize("shape", [(301, 264), (301, 259), (259, 17)], ids=str)
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_a_transpose_into_long_unaligned_rows(device, shape, dtype):
     x = sample(shape, dtype)
