@@ -70,6 +70,7 @@ cdef bint holds(object storage, Tensor tensor) except -1:
 cdef class TorchAdapter(ExchangeAdapter):
     cdef object empty_strided, empty_on_cpu, empty_on_current_gpu, current_gpu, bump_versions
     cdef int expected_fresh
+    cdef int gpu_count  # 0 until torch has started CUDA for us
 
     def __init__(self):
         Adapter.__init__(self, "torch", ACCEPTS, has_streams=True)
@@ -210,6 +211,17 @@ cdef class TorchAdapter(ExchangeAdapter):
             pass  # read() explains
         return None
 
+    cdef bint is_current(self, int device_id) except -1:
+        """Whether the private allocator would use this GPU."""
+        if self.gpu_count == 1:
+            return device_id == 0
+        if self.current_gpu is None:
+            return False
+        cdef int current = self.current_gpu()
+        if self.gpu_count == 0:
+            self.gpu_count = torch.cuda.device_count()
+        return current == device_id
+
     cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream):
         dtype = DTYPES.get(layout.dtype.name)
         cdef int label = self.accepts.label(device.device_type)
@@ -217,7 +229,7 @@ cdef class TorchAdapter(ExchangeAdapter):
             return Source.empty(self, layout, device, stream)
         if label == kDLCPU and self.empty_on_cpu is not None:
             array = self.empty_on_cpu(layout.shape, layout.strides, dtype)
-        elif label == kDLCUDA and self.current_gpu is not None and <int>self.current_gpu() == device.device_id:
+        elif label == kDLCUDA and self.is_current(device.device_id):
             array = self.empty_on_current_gpu(layout.shape, layout.strides, dtype)
         else:
             place = torch.device("cpu") if label == kDLCPU else torch.device("cuda", device.device_id)

@@ -1,7 +1,8 @@
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from inspect import Signature
 from typing import Any, final
 
+from dlbridge.kernels.captures import Captures
 from dlbridge.kernels.plan import Planner
 
 by_token: Mapping[str, Op]
@@ -37,5 +38,5 @@ class Op:
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
     def invoke(self, operands: Sequence[Any], parameters: Mapping[str, Any]) -> Any:
         """Call with the operands in order, and every other parameter by name."""
-    def watch(self, unchanged: Callable[[], bool] | None) -> None:
-        """Call `unchanged` before each call, and forget all plans when it answers False."""
+    def watch(self, captures: Captures) -> None:
+        """Forget all plans whenever something in these Captures has changed."""

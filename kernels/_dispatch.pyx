@@ -72,7 +72,7 @@ cdef class Op:
     cdef Py_ssize_t out_slot
     cdef int positional_slots[MAX_PARAMETERS]
     cdef int positional_count
-    cdef object unchanged
+    cdef object captures
     cdef dict plans  # None until the op is defined
     cdef Replay last_replay
     cdef bytes last_key
@@ -118,9 +118,9 @@ cdef class Op:
             slots[slot] = PyTuple_GET_ITEM(values, slot)
         return dispatch(self, slots)
 
-    def watch(self, unchanged):
-        """Call `unchanged` before each call, and forget all plans when it answers False."""
-        self.unchanged = unchanged
+    def watch(self, captures):
+        """Forget all plans whenever something in these Captures has changed."""
+        self.captures = captures
 
     def __repr__(self):
         return f"<dlbridge op {self.name}{self.__signature__}>"
@@ -305,6 +305,19 @@ cdef inline int alignment_of(Tensor tensor) noexcept:
     return address & (~address + 1)
 
 
+cdef bint are_identical(list reads) except -1:
+    """The usual answer of Captures.unchanged(), with no Python frame."""
+    if reads is None:
+        return False
+    try:
+        for read, seen in reads:
+            if read() is not seen:
+                return False
+    except Exception:
+        return False
+    return True
+
+
 cdef Replay find_replay(Op op, list values, PyObject** slots, int place):
     cdef int64_t words[KEY_WORDS]
     cdef Py_ssize_t position, length = 1, first_setting = op.operand_count + 1
@@ -324,7 +337,7 @@ cdef Replay find_replay(Op op, list values, PyObject** slots, int place):
             length += 1
     length *= sizeof(int64_t)
 
-    if op.unchanged is not None and not op.unchanged():
+    if op.captures is not None and not (are_identical(op.captures.reads) or op.captures.unchanged()):
         op.plans.clear()
         op.last_replay = None
     if (

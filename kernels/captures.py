@@ -31,21 +31,21 @@ class Captures:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         # Each way of reading something, and what it gave. None if the function must be traced at each call.
-        self._reads: list[tuple[Callable[[], object], object]] | None = None
+        self.reads: list[tuple[Callable[[], object], object]] | None = None
         self._visited: dict[int, object] = {}
 
     def unchanged(self) -> bool:
         """After a False answer, which precedes a new trace, changes count from now."""
-        if self._reads is not None:
+        if self.reads is not None:
             try:
-                for read, seen in self._reads:
+                for read, seen in self.reads:
                     if (current := read()) is not seen and not _equal(current, seen):
                         break
                 else:
                     return True
             except Exception:  # deleted since: the trace will report it, if it matters
                 pass
-        self._reads, self._visited = [], {}
+        self.reads, self._visited = [], {}
         self.add(self._function)
         return False
 
@@ -54,16 +54,16 @@ class Captures:
         try:
             self._watch(value)
         except _UntraceableError:
-            self._reads = None
+            self.reads = None
 
     def _read(self, read: Callable[[], Any]) -> Any:
-        if self._reads is None:
+        if self.reads is None:
             raise _UntraceableError
         try:
             value = read()
         except Exception:
             raise _UntraceableError from None
-        self._reads.append((read, value))
+        self.reads.append((read, value))
         return value
 
     def _watch(self, value: Any) -> None:

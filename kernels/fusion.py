@@ -139,5 +139,5 @@ def fused_op(function: Callable[..., Any], static: Sequence[str]) -> Op:
     fused = Fused(function, [static] if isinstance(static, str) else static)
     op = fused.op()
     functools.update_wrapper(op, function, updated=())
-    op.watch(fused.captures.unchanged)
+    op.watch(fused.captures)
     return op

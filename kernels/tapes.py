@@ -145,6 +145,6 @@ def tape_of(fused: Fused, operands: Sequence[Any], parameters: Mapping[str, Any]
     if fused.taping is None:
         taping = Taping(fused.function, fused.static)
         fused.taping = taping.op()
-        fused.taping.watch(taping.captures.unchanged)
+        fused.taping.watch(taping.captures)
     tape: Tape | None = fused.taping.invoke(operands, parameters)
     return tape
