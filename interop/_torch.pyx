@@ -39,14 +39,14 @@ cdef object TorchTensor = torch.Tensor, Parameter = torch.nn.Parameter
 cdef object is_neg = TorchTensor.is_neg, is_conj = TorchTensor.is_conj
 cdef object untyped_storage = TorchTensor.untyped_storage, as_numpy = TorchTensor.numpy
 cdef object storage_start = torch.UntypedStorage.data_ptr, storage_bytes = torch.UntypedStorage.nbytes
+cdef object storage_offset = TorchTensor.storage_offset
 cdef object is_resizable = torch.UntypedStorage.resizable
 cdef object is_grad_enabled = torch.is_grad_enabled
 cdef object requires_grad = TorchTensor.requires_grad
 cdef dict forward_ad_state = forward_ad.__dict__
 cdef object NO_LEVEL = -1
 cdef frozenset NUMPY_DTYPES = frozenset(STANDARD_DTYPES)
-# A view of freed storage points at its offset from NULL. Only addresses below this can be such an offset.
-cdef uintptr_t LARGEST_OFFSET = <uintptr_t>1 << 40
+cdef uintptr_t LARGEST_OFFSET = <uintptr_t>1 << 40  # in bytes, into any storage
 # Looking at a storage for the first time costs as much as .numpy(), which has to follow anyway. So after one
 # fresh storage, this many conversions are bet to be fresh too, and go straight to .numpy().
 cdef int FRESH_STREAK = 31
@@ -55,6 +55,14 @@ cdef int FRESH_STREAK = 31
 cdef inline bint in_dual_level() except -1:
     level = forward_ad_state.get("_current_level")
     return level is not NO_LEVEL and level != NO_LEVEL
+
+
+cdef inline bint is_freed(object array, const DLTensor* dl) except -1:
+    """A view of freed storage points at its own offset from NULL."""
+    cdef uintptr_t address = <uintptr_t>dl.data + dl.byte_offset
+    if address >= LARGEST_OFFSET:
+        return False
+    return address == <uintptr_t>call_method(storage_offset, array) * (dl.dtype.bits * dl.dtype.lanes // 8)
 
 
 cdef bint holds(object storage, Tensor tensor) except -1:
@@ -98,12 +106,8 @@ cdef class TorchAdapter(ExchangeAdapter):
                 "this tensor is lazily negated or conjugated, so its memory holds other values; "
                 "pass copy=None, or call .resolve_conj().resolve_neg()"
             )
-        if (
-            <uintptr_t>tensor.dl.data < LARGEST_OFFSET
-            and tensor.extent.size
-            and not holds(untyped_storage(array), tensor)
-        ):
-            raise BufferError(f"the storage of this tensor ({summary(tensor)}) was freed or shrunk")
+        if tensor.extent.size and is_freed(array, &tensor.dl):
+            raise BufferError(f"the storage of this tensor ({summary(tensor)}) was freed")
         if in_dual_level():
             torch_checks.check_not_dual(array)
         if subclass:
@@ -205,7 +209,7 @@ cdef class TorchAdapter(ExchangeAdapter):
         try:
             self.api.dltensor_from_py_object_no_sync(<void*>array, &borrowed)
             # .numpy() makes the other checks that read() does.
-            if <uintptr_t>borrowed.data >= LARGEST_OFFSET and borrowed.device.device_type == kDLCPU:
+            if borrowed.device.device_type == kDLCPU and not is_freed(array, &borrowed):
                 return as_numpy(array)
         except (RuntimeError, TypeError, BufferError):
             pass  # read() explains
