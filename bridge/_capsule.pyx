@@ -1,12 +1,11 @@
 """DLPack's managed structs and capsules, in and out: who frees what, exactly once."""
 
 cimport cython
-from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_CheckExact, PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_SetName
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memcpy
+from libc.stdlib cimport free, malloc
 from dlbridge.dlpack cimport (
     DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION, DLManagedTensor, DLManagedTensorVersioned, DLPackVersion,
     DLTensor,
@@ -86,7 +85,7 @@ cdef Managed adopt_capsule(object capsule):
 
 
 cdef void free_export(void* block, void* owner) noexcept nogil:
-    PyMem_RawFree(block)
+    free(block)
     drop_from_any_thread(<PyObject*>owner)
 
 
@@ -99,23 +98,25 @@ cdef void delete_versioned(DLManagedTensorVersioned* managed) noexcept nogil:
 
 
 cdef Export* new_export(const DLTensor* dl, uint64_t flags, object owner, bint versioned) except NULL:
-    cdef size_t axes_bytes = dl.ndim * sizeof(int64_t)
-    cdef Export* block = <Export*>PyMem_RawMalloc(sizeof(Export) + 2 * axes_bytes)
+    cdef Export* block = <Export*>malloc(sizeof(Export) + 2 * dl.ndim * sizeof(int64_t))
     if block == NULL:
         raise MemoryError()
-    cdef DLTensor copied = dl[0]
+    cdef DLTensor* copied = &block.versioned.dl_tensor if versioned else &block.legacy.dl_tensor
+    cdef int axis
+    copied[0] = dl[0]
     copied.shape = <int64_t*>(block + 1)
     copied.strides = copied.shape + dl.ndim
-    memcpy(copied.shape, dl.shape, axes_bytes)
-    memcpy(copied.strides, dl.strides, axes_bytes)
+    for axis in range(dl.ndim):
+        copied.shape[axis], copied.strides[axis] = dl.shape[axis], dl.strides[axis]
     Py_INCREF(owner)
     if versioned:
-        block.versioned = DLManagedTensorVersioned(
-            DLPackVersion(DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION), <void*>owner, delete_versioned, flags,
-            copied,
-        )
+        block.versioned.version = DLPackVersion(DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION)
+        block.versioned.manager_ctx = <void*>owner
+        block.versioned.deleter = delete_versioned
+        block.versioned.flags = flags
     else:
-        block.legacy = DLManagedTensor(copied, <void*>owner, delete_legacy)
+        block.legacy.manager_ctx = <void*>owner
+        block.legacy.deleter = delete_legacy
     return block
 
 

@@ -12,9 +12,6 @@ import numpy
 
 cnp.import_array()
 
-cdef enum:
-    TYPE_CODES = 19
-
 # By type code: name, kind, and the widths that exist (None for any). A name with {} takes the width.
 cdef tuple FAMILIES = (
     ("int{}", "int", None),
@@ -35,9 +32,7 @@ cdef tuple FAMILIES = (
 )
 cdef dict by_fields = {}
 cdef dict by_spelling = {}
-# Borrowed from by_fields, which never forgets: single-lane types by code and width, and by NumPy type number.
-cdef PyObject* by_code[TYPE_CODES][256]
-cdef PyObject* by_type_number[32]
+cdef PyObject* by_type_number[32]  # borrowed from by_fields
 
 
 @cython.final
@@ -121,12 +116,6 @@ cdef DType intern(int code, int bits, int lanes, bint padded):
     return dtype
 
 
-cdef DType dtype_from_dlpack(DLDataType dl, bint padded):
-    if dl.code < TYPE_CODES and dl.lanes == 1 and not padded and by_code[dl.code][dl.bits] != NULL:
-        return <DType>by_code[dl.code][dl.bits]
-    return intern(dl.code, dl.bits, dl.lanes, padded)
-
-
 cdef DType parse(str name):
     """The dtype of this name, or None."""
     base, lanes, padded = re.fullmatch(r"(?s)(.*?)(?:_x(\d{1,4}))?(_padded)?", name).groups()
@@ -137,7 +126,7 @@ cdef DType parse(str name):
     return None
 
 
-cdef DType dtype_from_numpy(object dtype):
+cdef DType look_up_numpy(object dtype):
     cdef int number = (<cnp.dtype>dtype).type_num
     if not cnp.PyArray_ISNBO((<cnp.dtype>dtype).byteorder):
         raise BufferError(
@@ -145,7 +134,8 @@ cdef DType dtype_from_numpy(object dtype):
             "pass copy=None for a native copy"
         )
     if number < 32 and by_type_number[number] != NULL:
-        return <DType>by_type_number[number]
+        latest[0] = by_type_number[number]
+        return <DType>latest[0]
     cdef DType found = by_spelling.get(dtype.type)
     if found is None:
         if number != cnp.NPY_LONGDOUBLE and number != cnp.NPY_CLONGDOUBLE:
@@ -154,6 +144,7 @@ cdef DType dtype_from_numpy(object dtype):
             raise BufferError(f"dtype {dtype} has no DLPack type; convert the array to a plain numeric dtype")
         found = by_spelling[dtype.type] = intern(found.dl.code, found.dl.bits, found.dl.lanes, True)
     if number < 32:
+        found.to_numpy()
         by_type_number[number] = <PyObject*>found
     return found
 

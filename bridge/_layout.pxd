@@ -31,3 +31,15 @@ cdef void fill_row_major(int ndim, const int64_t* shape, int64_t* strides) noexc
 cdef bint is_dense(int ndim, const int64_t* shape, const int64_t* strides) noexcept
 cdef bint is_column_major(int ndim, const int64_t* shape, const int64_t* strides) noexcept
 cdef tuple scaled_tuple(int count, const int64_t* values, int64_t scale)
+
+
+cdef inline bint is_small_and_compact(int ndim, const int64_t* shape, const int64_t* strides, Extent* extent) noexcept:
+    """What measure() would find for the usual layout, which can neither overflow nor need rewriting."""
+    cdef int64_t size = 1
+    cdef int axis
+    for axis in reversed(range(ndim)):
+        if strides[axis] != size or shape[axis] < 1 or shape[axis] >> 31 or size * shape[axis] >> 31:
+            return False
+        size *= shape[axis]
+    extent[0] = Extent(size, 0, size - 1, True)
+    return True

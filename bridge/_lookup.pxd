@@ -20,7 +20,6 @@ cdef Adapter TENSOR_ADAPTER
 cdef Adapter look_up_type(object cls)
 cpdef Adapter adapter_named(object name)
 cdef Tensor read_materialized(Adapter adapter, object array, object refusal)
-cdef Tensor read_operand(object array, bint may_copy)
 cdef Stream ambient_stream(int device_id)
 cpdef Stream kept_stream(Stream stream, int device_id)
 cpdef Stream join_ambient_streams(int device_id)
@@ -47,3 +46,14 @@ cdef inline bint is_known_array(object value) noexcept:
     """A quick yes for the frameworks' arrays; a no says nothing."""
     cdef Recent* slot = recent_slot(Py_TYPE(value))
     return slot.key == <PyObject*>Py_TYPE(value) and (<Adapter>slot.adapter).accepts is not None
+
+
+cdef inline Tensor read_operand(object array, bint may_copy):
+    """A Tensor for the length of one call."""
+    cdef Adapter adapter = adapter_for(array)
+    try:
+        return adapter.read(array, None)
+    except BufferError as refusal:
+        if not may_copy:
+            raise
+        return read_materialized(adapter, array, refusal)

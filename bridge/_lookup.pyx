@@ -148,17 +148,6 @@ cdef Tensor read_materialized(Adapter adapter, object array, object refusal):
     return tensor
 
 
-cdef Tensor read_operand(object array, bint may_copy):
-    """A Tensor for the length of one call."""
-    cdef Adapter adapter = adapter_for(array)
-    try:
-        return adapter.read(array, None)
-    except BufferError as refusal:
-        if not may_copy:
-            raise
-        return read_materialized(adapter, array, refusal)
-
-
 cdef list current_streams(int device_id):
     """The current streams of the frameworks that the program has imported."""
     for name, framework in registry.frameworks.items():

@@ -1,8 +1,7 @@
 """The Tensor handle, and what it needs from the framework that its memory came from."""
 
 cimport cython
-from cpython.object cimport Py_EQ, Py_GE, Py_GT, Py_LE, Py_LT, Py_NE, PyObject
-from cpython.ref cimport Py_DECREF, Py_INCREF
+from cpython.object cimport Py_EQ, Py_GE, Py_GT, Py_LE, Py_LT, Py_NE
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from libc.string cimport memcmp, memcpy
 from dlbridge cimport _release, _streams
@@ -10,10 +9,9 @@ from dlbridge._buffer cimport allocate_aligned, fill_buffer, release_buffer
 from dlbridge._capsule cimport Managed
 from dlbridge._device cimport device_from_dlpack, on_cuda, on_host
 from dlbridge._dtype cimport dtype_from_dlpack
-from dlbridge._layout cimport Layout, check_ndim, fill_row_major, measure, scaled_tuple
+from dlbridge._layout cimport Layout, check_ndim, fill_row_major, is_small_and_compact, measure, scaled_tuple
 from dlbridge._release cimport allocate_on_stream, lend, retry_postponed
 from dlbridge._streams cimport Stream, as_stream, handle_of, make_ready, same_stream
-from dlbridge._types cimport has_weak_references
 from dlbridge.dlpack cimport (
     DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED, DLPACK_FLAG_BITMASK_READ_ONLY, DLDevice, DLTensor, kDLCPU,
     kDLCUDA,
@@ -23,11 +21,6 @@ import numpy
 
 from dlbridge import registry, tracing
 
-cdef enum:
-    SPARES = 8
-
-cdef PyObject* spares[SPARES]
-cdef int spare_count = 0
 
 cdef object services = registry.services
 cdef list listeners = tracing.listeners
@@ -52,8 +45,8 @@ cdef class Source:
         cdef Stream stream = as_stream(self.current_stream(device_id))
         return _streams.LEGACY if stream is None else stream
 
-    cdef int retain(self, Tensor tensor) except -1:
-        """Make a Tensor that was just read or allocated safe to keep beyond this call."""
+    cdef int keep_storage(self, Tensor tensor) except -1:
+        """Own the memory itself, where the array could be given other memory later."""
         return 0
 
     cdef int verify(self, Tensor tensor) except -1:
@@ -374,57 +367,20 @@ cdef object operate(str name, object left, object right):
     return services["ops"][name](left, right)
 
 
-cdef Tensor new_tensor(Source source, object owner, int ndim):
-    """The caller fills in dtype, data, device, shape and strides, and then calls seal()."""
-    global spare_count
-    cdef Tensor tensor
-    if spare_count:
-        spare_count -= 1
-        tensor = <Tensor>spares[spare_count]
-        Py_DECREF(tensor)
-    else:
-        tensor = Tensor.__new__(Tensor)
-    if 0 <= ndim <= INLINE_NDIM:
-        tensor.dl.shape = tensor.inline_axes
-    else:
-        check_ndim(ndim)
+cdef Tensor fresh_tensor(int ndim):
+    cdef Tensor tensor = Tensor.__new__(Tensor)
+    check_ndim(ndim)
+    tensor.dl.shape = tensor.inline_axes
+    if ndim > INLINE_NDIM:
         tensor.spilled_axes = bytearray(2 * ndim * sizeof(int64_t))
         tensor.dl.shape = <int64_t*><char*>tensor.spilled_axes
-    tensor.dl.strides = tensor.dl.shape + ndim
-    tensor.dl.ndim = ndim
-    tensor.source = source
-    tensor.owner = owner
     return tensor
-
-
-cdef void recycle(Tensor tensor) noexcept:
-    """Offer a Tensor that served one call for reuse, which is quicker than freeing it and making another."""
-    global spare_count
-    if is_shared(tensor) or has_weak_references(tensor) or tensor.dl.ndim > INLINE_NDIM:
-        return
-    tensor.owner = tensor.origin = tensor.storage = None
-    tensor.fixed_stream = None
-    tensor.dl.data, tensor.dl.byte_offset = NULL, 0
-    tensor.dl.ndim, tensor.dl.shape[0], tensor.extent.size = 1, 0, 0  # should a debugger come across it
-    tensor.readonly = tensor.needs_gradient = tensor.mirrors_origin = False
-    if spare_count < SPARES and tensor.borrowers is None:
-        Py_INCREF(tensor)
-        spares[spare_count] = <PyObject*>tensor
-        spare_count += 1
-
-
-cdef void recycle_all(list values) noexcept:
-    """recycle() the Tensors in a list that is about to be dropped."""
-    cdef Py_ssize_t position
-    cdef Tensor tensor
-    for position in range(len(values)):
-        if type(values[position]) is Tensor:
-            tensor, values[position] = <Tensor>values[position], None
-            recycle(tensor)
 
 
 cdef int seal(Tensor tensor) except -1:
     tensor.dl.dtype = tensor.dtype.dl
+    if is_small_and_compact(tensor.dl.ndim, tensor.dl.shape, tensor.dl.strides, &tensor.extent):
+        return 0
     measure(tensor.dl.ndim, tensor.dl.shape, tensor.dl.strides, tensor.dtype.itemsize, &tensor.extent)
     if tensor.extent.size == 0:
         tensor.dl.data = NULL
@@ -547,7 +503,7 @@ cdef Tensor empty_beside(Tensor like, Layout layout, Stream stream):
     """New memory from the framework of `like`, ready on `stream`, which is its stream."""
     cdef Tensor tensor = like.source.empty(layout, like.dl.device, stream)
     if like.fixed_stream is not None and tensor.fixed_stream is None:
-        tensor.source.retain(tensor)
+        retain(tensor)
         tensor = hand_over(tensor, stream)
     return tensor
 

@@ -10,7 +10,7 @@ from dlbridge._driver cimport Handle
 from dlbridge._layout cimport compact_layout
 from dlbridge._lookup cimport adapter_for
 from dlbridge._streams cimport handle_of, new_stream
-from dlbridge._tensor cimport Tensor, adopt_on_stream, empty_beside, stream_of
+from dlbridge._tensor cimport Tensor, adopt_on_stream, empty_beside, retain, stream_of
 from dlbridge.capi cimport (
     DLBRIDGE_ALLOW_COPY, DLBRIDGE_API_VERSION, DLBRIDGE_COMPACT, DLBRIDGE_WRITABLE, DLBridgeAPI, DLBridgeView,
 )
@@ -59,7 +59,7 @@ cdef int allocate(
     cdef Tensor tensor = empty_beside(
         like, compact_layout(dtype, ndim, shape), stream_of(like) if on_cuda(like.dl.device) else None
     )
-    tensor.source.retain(tensor)
+    retain(tensor)
     return show(tensor, view)
 
 

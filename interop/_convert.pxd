@@ -1,7 +1,7 @@
 from dlbridge._adapter cimport Adapter
 from dlbridge._device cimport Device
 from dlbridge._streams cimport Stream
-from dlbridge._tensor cimport Tensor
+from dlbridge._tensor cimport Tensor, retain
 
 cdef Tensor read_or_copy(object array, Adapter source, object consumer, Device wanted, int* mode)
 cdef Tensor as_handle(Tensor tensor, Stream stream)
@@ -34,5 +34,5 @@ cdef inline Tensor take(object array, Adapter source, object consumer, Device wa
             "use torch.no_grad(), or give the function a gradient with dlbridge.wrap(..., backward=)"
         )
     if tensor is not array:
-        tensor.source.retain(tensor)
+        retain(tensor)
     return tensor

@@ -108,7 +108,8 @@ cdef inline object build(Tensor tensor, Adapter target, int label, Stream stream
     """Order the streams and make the target's array. The tensor is ours alone, and is used up."""
     cdef Stream consumer = stream
     cdef int device_id = tensor.dl.device.device_id
-    tensor.source.pin(tensor)
+    if tensor.storage is not None:
+        tensor.source.pin(tensor)
     if on_cuda(tensor.dl.device) and stream is not _streams.UNORDERED:
         if label == kDLCPU:
             consumer = None

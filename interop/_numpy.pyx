@@ -80,10 +80,6 @@ cdef class NumPyAdapter(Adapter):
         dtype_from_numpy(native)  # so that an array of objects is not copied only to be refused
         return numpy.array(array, native)
 
-    cdef int retain(self, Tensor tensor) except -1:
-        tensor.mirrors_origin = False  # the array's shape and dtype can be reassigned
-        return 0
-
     cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream):
         if not on_host(device) or not has_dtype(self.accepts, layout.dtype):
             return Source.empty(self, layout, device, stream)

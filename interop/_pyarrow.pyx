@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from dlbridge._lookup import adapter_named
 
-cdef tuple _NUMBERS = (pa.IntegerArray, pa.FloatingPointArray)
+cdef tuple _NUMBERS = (pa.FloatingPointArray, pa.IntegerArray)
 cdef tuple MAX_VERSION = (1, 0)
 
 
@@ -33,8 +33,13 @@ cdef class ArrowAdapter(Adapter):
         return issubclass(cls, pa.Array | pa.ChunkedArray | pa.Tensor)
 
     cpdef Tensor read(self, object array, object consumer):
-        if isinstance(array, _NUMBERS) and not array.null_count:
-            return self.adopt(array.__dlpack__(max_version=MAX_VERSION) if self.versioned else array.__dlpack__())
+        if isinstance(array, _NUMBERS):
+            try:
+                capsule = array.__dlpack__(max_version=MAX_VERSION) if self.versioned else array.__dlpack__()
+                return self.adopt(capsule)
+            except TypeError:
+                if not array.null_count:
+                    raise
         if isinstance(array, pa.Tensor):
             return _read_only(array.to_numpy())
         if isinstance(array, pa.ChunkedArray):

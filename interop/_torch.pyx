@@ -1,6 +1,7 @@
 """PyTorch: its C exchange API where it has one, and checks for the state that an export leaves out."""
 
 cimport cython
+from cpython.ref cimport Py_DECREF
 from libc.stdint cimport uintptr_t
 from dlbridge._accepts cimport Accepts
 from dlbridge._adapter cimport Adapter, ExchangeAdapter, find_exchange_api
@@ -20,9 +21,6 @@ from torch.autograd import forward_ad
 from dlbridge import registry
 from dlbridge._accepts import FLOAT8_DTYPES, STANDARD_DTYPES
 from dlbridge.interop import torch_checks
-
-cdef extern from "Python.h":
-    void Py_DecRef(void*)
 
 cdef dict DTYPES = {
     name: getattr(torch, name)
@@ -49,7 +47,7 @@ cdef frozenset NUMPY_DTYPES = frozenset(STANDARD_DTYPES)
 cdef uintptr_t LARGEST_OFFSET = <uintptr_t>1 << 40  # in bytes, into any storage
 # Looking at a storage for the first time costs as much as .numpy(), which has to follow anyway. So after one
 # fresh storage, this many conversions are bet to be fresh too, and go straight to .numpy().
-cdef int FRESH_STREAK = 31
+cdef int FRESH_STREAK = 255
 
 
 cdef inline bint in_dual_level() except -1:
@@ -82,6 +80,7 @@ cdef class TorchAdapter(ExchangeAdapter):
 
     def __init__(self):
         Adapter.__init__(self, "torch", ACCEPTS, has_streams=True)
+        self.has_storage = True
         self.api = find_exchange_api(TorchTensor)
         if self.api != NULL and self.api.dltensor_from_py_object_no_sync == NULL:
             self.api = NULL
@@ -139,7 +138,7 @@ cdef class TorchAdapter(ExchangeAdapter):
         cdef void* built = NULL
         self.api.managed_tensor_to_py_object_no_sync(export_versioned(&tensor.dl, 0, tensor.owner), &built)
         array = <object>built
-        Py_DecRef(built)
+        Py_DECREF(array)  # the table's reference
         return array
 
     def using_stream(self, stream, device_id):
@@ -169,10 +168,8 @@ cdef class TorchAdapter(ExchangeAdapter):
             return as_stream(torch.cuda.current_stream(device_id))
         return ExchangeAdapter.stream_on(self, device_id)
 
-    cdef int retain(self, Tensor tensor) except -1:
-        # The tensor may be given other storage later, so it is the storage that has to be kept.
-        if tensor.storage is None:
-            tensor.owner = tensor.storage = call_method(untyped_storage, tensor.origin)
+    cdef int keep_storage(self, Tensor tensor) except -1:
+        tensor.owner = tensor.storage = call_method(untyped_storage, tensor.origin)
         return 0
 
     cdef int verify(self, Tensor tensor) except -1:

@@ -10,7 +10,7 @@ from dlbridge._device cimport on_cuda
 from dlbridge._driver cimport Handle
 from dlbridge._dtype cimport as_dtype
 from dlbridge._layout cimport Layout
-from dlbridge._tensor cimport Tensor, empty_beside
+from dlbridge._tensor cimport Tensor, empty_beside, retain
 from dlbridge.kernels._launch cimport Geometry, Schedule, Value, pack_scalar, schedule
 
 import contextvars
@@ -67,7 +67,7 @@ cdef class Step:
 cdef object deliver(Tensor result, Adapter framework, bint captured):
     if result.source is framework and result.fixed_stream is None:
         return result.origin
-    result.source.retain(result)
+    retain(result)
     if framework.accepts is None:
         return result
     return registry.services["conversion"].convert(

@@ -9,7 +9,7 @@ from dlbridge._driver cimport (
 )
 from dlbridge._layout cimport Layout, is_dense
 from dlbridge._streams cimport Stream, block_host, capture_of, check_can_follow, handle_of, order as order_streams
-from dlbridge._tensor cimport Source, Tensor, byte_count, hand_over, stream_of, summary
+from dlbridge._tensor cimport Source, Tensor, byte_count, hand_over, retain, stream_of, summary
 from dlbridge.dlpack cimport DLDevice, kDLCPU, kDLCUDA
 
 from dlbridge import driver, registry, tracing
@@ -52,7 +52,7 @@ cdef Tensor allocate(Tensor like, Layout layout, DLDevice device, Source allocat
     if on_cuda(like.dl.device):
         check_can_follow(stream_of(like), like.dl.device.device_id, ready_on, device.device_id)
     cdef Tensor tensor = allocator.empty(layout, device, ready_on)
-    tensor.source.retain(tensor)
+    retain(tensor)
     return tensor if stream is None else hand_over(tensor, stream)
 
 
