@@ -21,7 +21,7 @@ def to_numpy_among_new_tensors(x, **keywords):
 
 def to_numpy_among_known_tensors(x, **keywords):
     known = torch.ones(1)
-    for _ in range(100):
+    for _ in range(1000):
         db.to_numpy(known)
     return db.to_numpy(x, **keywords)
 
