@@ -7,6 +7,8 @@ DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.* Version: *\([0-9]*
 CUDA := $(if $(filter 12,$(DRIVER)),12,13)
 WITH_CUDA := --no-build-isolation --editable '.[cuda$(CUDA),bench]' cupy-cuda$(CUDA)x==14.2.0
 SOURCES := setup.py $(wildcard $(addprefix */*.,pyx pxd) bridge/*.h bridge/include/*.h)
+# Each worker, and each process that it starts, opens a CUDA context, and a GPU has room for only so many.
+WORKERS := -n auto --maxprocesses 4 --dist worksteal
 STAGED := build/staged
 # The compiled modules that have a stub.
 STUBS := $(filter $(patsubst %.pyx,%.pyi,$(wildcard */*.pyx)),$(wildcard */*.pyi))
@@ -18,7 +20,7 @@ demo: $(VENV)/demo $(VENV)/built
 	$(BIN)/dlbridge demo
 
 test: $(VENV)/dev $(VENV)/built
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest $(WORKERS) $(ARGS)
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check .
@@ -41,7 +43,7 @@ gpu-check: export PYTHONPATH := $(CURDIR)/build/gpu-check
 gpu-check:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "gpu-check needs a GPU and a CUDA build of torch"'
 	$(PYTHON) setup.py --quiet build --build-lib build/gpu-check
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 12 --dist worksteal -m cuda
+	$(PYTHON) -m pytest -q $(WORKERS) -m cuda
 	$(PYTHON) -m dlbridge bench --device cuda --json build/gpu-check.json
 
 # Rewrites what is generated from the op table and the adapters.

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 os.environ.setdefault("DLBRIDGE_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "kernel-cache"))
+# JAX would otherwise take most of the GPU's memory when it starts.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Streams that share a hardware queue would hold each other up behind a gate.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 

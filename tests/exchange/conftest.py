@@ -2,8 +2,6 @@ import os
 
 import pytest
 
-# JAX would otherwise take most of the GPU's memory when it starts.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 
