@@ -24,7 +24,7 @@ cdef inline int copy_mode(object copy) except -1:
 cdef inline Tensor take(object array, Adapter source, object consumer, Device wanted, int* mode):
     """A Tensor that may be kept."""
     cdef Tensor tensor
-    if mode[0] == NEVER and wanted is None:
+    if mode[0] == NEVER and (wanted is None or consumer is None):
         tensor = source.read(array, consumer)
     else:
         tensor = read_or_copy(array, source, consumer, wanted, mode)
