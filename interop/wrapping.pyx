@@ -111,10 +111,6 @@ cdef class Converter(Visitor):
     cdef object copy
 
     cdef object replace(self, object array):
-        if self.copy is False and self.target.name == "numpy":
-            view = adapter_for(array).own_numpy_view(array)
-            if view is not None:
-                return view
         try:
             return share(array, self.target, self.copy, None, None, False)
         except BufferError:
@@ -177,7 +173,8 @@ cdef class Wrapped:
         if lead is None:
             return self.function(*args, **kwargs)
         if self.backward is not None and any([needs_gradient(array) for array in arrays_in((args, kwargs))]):
-            return registry.services["autograd"].record_wrapped(self, args, kwargs)
+            from dlbridge.interop.torch_wrapped import record_wrapped  # it imports torch
+            return record_wrapped(self, args, kwargs)
         cdef Adapter caller = adapter_for(lead)
         if caller.accepts is None:
             caller = _lookup.TENSOR_ADAPTER
