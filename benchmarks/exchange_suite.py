@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import pickle
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -137,6 +138,14 @@ def _renamed(case: Case, variant: str) -> Case:
     return dataclasses.replace(case, work=dataclasses.replace(case.work, name=f"{case.work.name}, {variant}"))
 
 
+def _among_reused(route: Route) -> Route:
+    """Four hand-overs in one call, as in a step that passes its weights and a new batch."""
+    reused = re.sub(r"\bx\b", "kept", route.statement)
+    return dataclasses.replace(
+        route, statement=f"({reused}, {reused}, {reused}, {route.statement})[3]", setup="kept = x"
+    )
+
+
 @contextmanager
 def _one_side_stream() -> Iterator[None]:
     torch = libraries.load("torch")
@@ -154,6 +163,9 @@ def _main_pair_variants(options: Options, device: str, dtype: str) -> Iterator[C
         for size in options.sizes_or(SMALL):
             case = _pair(producer, consumer, device, dtype, "contiguous", size)
             yield dataclasses.replace(_renamed(case, "fresh"), fresh=True)
+            yield dataclasses.replace(
+                _renamed(case, "1 fresh, 3 reused"), routes=tuple(map(_among_reused, case.routes)), fresh=True
+            )
             if device == "cuda":
                 yield dataclasses.replace(_renamed(case, "one side stream"), context=_one_side_stream)
                 yield dataclasses.replace(_renamed(case, "two streams"), context=_cupy_on_its_own_stream)

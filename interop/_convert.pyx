@@ -200,10 +200,6 @@ def to_cupy(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=F
 
 def to_numpy(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
     """The memory of `x` as a NumPy array. The keywords are those of `convert`."""
-    if copy is False and device is None and stream is None and not listeners:
-        array = adapter_for(x).own_numpy_view(x)
-        if array is not None:
-            return array
     return share(x, builtin_adapter(NUMPY, "numpy"), copy, device, stream, allow_readonly)
 
 

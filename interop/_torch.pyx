@@ -45,9 +45,6 @@ cdef dict forward_ad_state = forward_ad.__dict__
 cdef object NO_LEVEL = -1
 cdef frozenset NUMPY_DTYPES = frozenset(STANDARD_DTYPES)
 cdef uintptr_t LARGEST_OFFSET = <uintptr_t>1 << 40  # in bytes, into any storage
-# Looking at a storage for the first time costs as much as .numpy(), which has to follow anyway. So after one
-# fresh storage, this many conversions are bet to be fresh too, and go straight to .numpy().
-cdef int FRESH_STREAK = 255
 
 
 cdef inline bint in_dual_level() except -1:
@@ -75,7 +72,6 @@ cdef bint holds(object storage, Tensor tensor) except -1:
 @cython.final
 cdef class TorchAdapter(ExchangeAdapter):
     cdef object empty_strided, empty_on_cpu, empty_on_current_gpu, current_gpu, bump_versions
-    cdef int expected_fresh
     cdef int gpu_count  # 0 until torch has started CUDA for us
 
     def __init__(self):
@@ -195,22 +191,7 @@ cdef class TorchAdapter(ExchangeAdapter):
         ):
             array = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.storage)
         as_numpy(array)
-        self.expected_fresh = FRESH_STREAK
         return 0
-
-    cdef object own_numpy_view(self, object array):
-        if self.expected_fresh == 0 or type(array) is not TorchTensor or self.api == NULL or in_dual_level():
-            return None
-        self.expected_fresh -= 1
-        cdef DLTensor borrowed
-        try:
-            self.api.dltensor_from_py_object_no_sync(<void*>array, &borrowed)
-            # .numpy() makes the other checks that read() does.
-            if borrowed.device.device_type == kDLCPU and not is_freed(array, &borrowed):
-                return as_numpy(array)
-        except (RuntimeError, TypeError, BufferError):
-            pass  # read() explains
-        return None
 
     cdef bint is_current(self, int device_id) except -1:
         """Whether the private allocator would use this GPU."""

@@ -13,25 +13,11 @@ from torch.autograd import forward_ad
 import dlbridge as db
 
 
-def to_numpy_among_new_tensors(x, **keywords):
-    db.to_numpy(torch.ones(1))
-    db.to_numpy(torch.ones(1))
-    return db.to_numpy(x, **keywords)
-
-
-def to_numpy_among_known_tensors(x, **keywords):
-    known = torch.ones(1)
-    for _ in range(1000):
-        db.to_numpy(known)
-    return db.to_numpy(x, **keywords)
-
-
 def through_a_tensor(x, **keywords):
     return np.asarray(db.from_dlpack(x, **keywords))
 
 
-# to_numpy picks its route by what it has seen lately.
-@pytest.fixture(params=[to_numpy_among_new_tensors, to_numpy_among_known_tensors, through_a_tensor])
+@pytest.fixture(params=[db.to_numpy, through_a_tensor])
 def share(request):
     return request.param
 
@@ -119,7 +105,6 @@ def test_refused_in_one_line(share, kind, copy):
     assert "\n" not in str(refusal.value)
 
 
-@pytest.mark.parametrize("share", [to_numpy_among_known_tensors, through_a_tensor])
 def test_shrunk_storage_is_refused(share):
     with pytest.raises(BufferError, match=r"freed|shrunk"):
         share(with_storage_of(8, torch.ones(1 << 16)))
