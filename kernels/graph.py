@@ -27,7 +27,6 @@ class Function(NamedTuple):
 class Reducer(NamedTuple):
     cuda: str  # a class template of reducers.cuh
     numpy: Callable[..., NDArray[Any]]  # numpy(*operands, axes, dtype), with or without the reduced axes
-    adds: bool = False  # so that its rounding error grows with the number of elements
 
 
 @dataclass(frozen=True, eq=False)

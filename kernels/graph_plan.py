@@ -23,7 +23,10 @@ def plan_graph(name: str, results: Sequence[Node], request: Request, returns_tup
     layouts = [result_layout(request.out, node.shape, node.strides, node.dtype) for node in results]
     launches: list[Launch] = []
     workspace_bytes = 0
-    if request.device_id is not None:
+    host = None
+    if request.device_id is None:
+        host = host_function(results, [layout.strides for layout in layouts], len(request.operands))
+    else:
         workspace = Slot(len(request.operands) + len(results))
         for shape, axes, targets in _kernels(_targets(results, layouts, request)):
             program = Program(name, shape, targets, request.device_id)
@@ -40,7 +43,7 @@ def plan_graph(name: str, results: Sequence[Node], request: Request, returns_tup
         in_place=not any(isinstance(node, Reduce) for node in results),
         launches=launches,
         workspace_bytes=workspace_bytes,
-        host=host_function(results, len(request.operands)) if request.device_id is None else None,
+        host=host,
     )
 
 

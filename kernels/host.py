@@ -2,41 +2,68 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dlbridge.kernels import graph, promotion
+from dlbridge.kernels import graph, host_math
 from dlbridge.kernels.graph import Apply, Constant, Load, Node, Position, Reduce, Scalar
-from dlbridge.kernels.shapes import inherited_strides
+from dlbridge.kernels.shapes import Shape, inherited_strides
 from dlbridge.layouts import dense_strides
 
 Step = Callable[..., object]  # step(*arguments, out)
 
-# NumPy adds pairwise only along the innermost axis. Past this many additions in a row float32 drifts.
-_LONGEST_SERIAL_SUM = 1 << 15
 _BLOCK_ELEMENTS = 1 << 15
-_DOUBLED = {promotion.FLOAT32: promotion.FLOAT64, promotion.COMPLEX64: promotion.COMPLEX128}
 _WANT_KEYWORD_OUT = (np.maximum, np.minimum)  # NumPy deprecates their positional one
+# NumPy's loops for these (2.1 to 2.4 at least) put values in the wrong places unless they step through the
+# output one element at a time. sigmoid starts with negative.
+_WANT_COMPACT_OUT = (np.negative, np.isnan, np.isinf, np.isfinite, np.signbit, host_math.sigmoid)
 
 
-def host_function(results: Sequence[Node], operand_count: int) -> Step:
-    """A plan's `host`. Where the graph is one ufunc on the operands as they come, it is that ufunc."""
+def host_function(results: Sequence[Node], strides: Sequence[Shape], operand_count: int) -> Step:
+    """A plan's `host`. Where the graph is one ufunc on the operands as they come, it is that ufunc.
+
+    `strides` are those with which the results are written, which `out` may make other than their own.
+    """
     first, *others = results
     slots = [node.slot if isinstance(node, Load | Scalar) else None for node in first.arguments]
     if not others and slots == list(range(operand_count)):
-        return _step(first)
-    return _interpreter(results, operand_count)
+        return _step(first, strides[0], [first.shape])
+    return _interpreter(results, dict(zip(results, strides, strict=True)), operand_count)
 
 
-def _step(node: Node) -> Step:
+def _step(node: Node, strides: Shape, shapes: Sequence[Shape]) -> Step:
+    """The step is called to write pieces of these shapes, with these strides."""
     if isinstance(node, Reduce):
         return _reduce_step(node)
     assert isinstance(node, Apply)
-    return _apply_step(node)
+    step = _apply_step(node)
+    if node.function.numpy in _WANT_COMPACT_OUT:
+        source = node.arguments[0].strides_at(len(strides))
+        if not all(_writes_compactly(shape, source, strides) for shape in shapes):
+            return functools.partial(_through_temporary, step)
+    return step
+
+
+def _writes_compactly(shape: Shape, source: Shape, target: Shape) -> bool:
+    """Whether NumPy's innermost loop is sure to run along an axis on which the target has stride 1."""
+    axes = [axis for axis, extent in enumerate(shape) if extent > 1]
+    if not axes:
+        return True
+    inner = min(axes, key=lambda axis: abs(target[axis]))
+    # Where the two arrays disagree on the order of two axes, NumPy makes the later one the inner one.
+    return target[inner] == 1 and all(
+        source[axis] == 0 or abs(source[inner]) < abs(source[axis]) for axis in axes if axis > inner
+    )
+
+
+def _through_temporary(step: Step, x: NDArray[Any], out: NDArray[Any]) -> None:
+    compact = np.empty_like(x, out.dtype)
+    step(x, compact)
+    out[...] = compact
 
 
 def _apply_step(node: Apply) -> Step:
@@ -65,28 +92,13 @@ def _ufunc_step(ufunc: Step, **options: Any) -> Step:
 
 
 def _reduce_step(node: Reduce) -> Step:
-    accumulator = node.loop
-    if node.reducer.adds and _serial_length(node) > _LONGEST_SERIAL_SUM:
-        accumulator = _DOUBLED.get(accumulator, accumulator)
-    function, dtype = node.reducer.numpy, accumulator.numpy
+    function, dtype = node.reducer.numpy, node.loop.numpy
 
     def reduce(*arguments: Any) -> None:
         *operands, out = arguments
         out[...] = function(*operands, node.axes, dtype).reshape(node.shape)
 
     return reduce
-
-
-def _serial_length(node: Reduce) -> int:
-    """How many terms remain once the innermost run of reduced elements has been added up."""
-    source = node.arguments[0]
-    run = 1
-    for stride, axis in sorted((abs(stride), axis) for axis, stride in enumerate(source.strides)):
-        if source.shape[axis] > 1:
-            if axis not in node.axes or (run > 1 and stride != run):
-                break
-            run *= source.shape[axis]
-    return math.prod(node.domain[axis] for axis in node.axes) // run
 
 
 class _Blocks(NamedTuple):
@@ -98,6 +110,14 @@ class _Blocks(NamedTuple):
 
     def spans(self, shape: Sequence[int]) -> bool:
         return len(shape) >= -self.axis and shape[self.axis] > 1
+
+    def pieces(self, shape: Shape) -> list[Shape]:
+        """The shapes that a value is cut into: that of a full slab, and that of the last."""
+        if not self.spans(shape):
+            return [shape]
+        axis = len(shape) + self.axis
+        last = self.extent % self.rows or self.rows
+        return [(*shape[:axis], rows, *shape[axis + 1 :]) for rows in (self.rows, last)]
 
     def cut(self, value: Any, start: int, stop: int) -> Any:
         if isinstance(value, np.ndarray) and self.spans(value.shape):
@@ -138,7 +158,7 @@ def _allocator(node: Node, blocks: _Blocks | None = None) -> Callable[[], NDArra
     return lambda: np.ndarray(shape, node.dtype.numpy, strides=byte_strides)
 
 
-def _interpreter(results: Sequence[Node], operand_count: int) -> Step:
+def _interpreter(results: Sequence[Node], strides: Mapping[Node, Shape], operand_count: int) -> Step:
     """Values live in cells: the operands, the results, then constants and reusable temporaries."""
     nodes = graph.walk(results)
     blocks = _blocks(results, nodes)
@@ -174,7 +194,8 @@ def _interpreter(results: Sequence[Node], operand_count: int) -> Step:
                 cell_of[node] = (
                     spare_like(node).pop() if spare_like(node) else new_cell(_allocator(node, blocks))
                 )
-            step = _step(node)
+            shapes = blocks.pieces(node.shape) if blocks else [node.shape]
+            step = _step(node, strides.get(node, node.strides), shapes)
             step = _ufunc_step(step) if step in _WANT_KEYWORD_OUT else step
             program.append((step, itemgetter(*(cell_of[each] for each in (*node.arguments, node)))))
 

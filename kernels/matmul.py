@@ -19,6 +19,7 @@ from dlbridge.kernels import promotion
 from dlbridge.kernels.definition import Definition
 from dlbridge.kernels.derivatives import conj
 from dlbridge.kernels.entry_points import fuse
+from dlbridge.kernels.host_sums import LONGEST_SERIAL_SUM
 from dlbridge.kernels.namespace import xp
 from dlbridge.kernels.plan import Array, Plan, Request, result_layout
 from dlbridge.kernels.shapes import Shape, broadcast_shapes
@@ -37,8 +38,18 @@ def _result_shape(first: Shape, second: Shape) -> Shape:
     return (*broadcast_shapes([first[:-2], second[:-2]]), *first[-2:-1], *columns)
 
 
-def _on_host(first: NDArray[Any], second: NDArray[Any], result: NDArray[Any], loop: np.dtype[Any]) -> None:
-    result[...] = np.matmul(first.astype(loop, copy=False), second.astype(loop, copy=False))
+def _suits_blas(array: Array) -> bool:
+    """For any other layout NumPy has a loop of its own, which is slow and drifts over a long sum."""
+    axes = sorted((s, n) for s, n in zip(array.strides[-2:], array.shape[-2:], strict=True) if n > 1)
+    if len(axes) < 2:
+        return all(stride == 1 for stride, _ in axes)
+    return axes[0][0] == 1 and axes[1][0] >= axes[0][1]
+
+
+def _on_host(
+    first: NDArray[Any], second: NDArray[Any], result: NDArray[Any], loop: np.dtype[Any], orders: list[Any]
+) -> None:
+    result[...] = np.matmul(np.asarray(first, loop, orders[0]), np.asarray(second, loop, orders[1]))
 
 
 def _as_matrices(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
@@ -125,9 +136,14 @@ def _plan(_: Definition, request: Request) -> Plan:
             )
         )
     loop = promotion.compute_dtype(dtype)
-    if first.dtype is second.dtype is loop:
+    is_long = first.shape[-1] > LONGEST_SERIAL_SUM
+    unsuited = [
+        is_long and each is not None and not _suits_blas(each) for each in (first, second, request.out)
+    ]
+    if first.dtype is second.dtype is loop and not any(unsuited):
         return Plan(results, host=np.matmul)
-    return Plan(results, host=functools.partial(_on_host, loop=loop.numpy))
+    orders = ["C" if each else "K" for each in unsuited[:2]]
+    return Plan(results, host=functools.partial(_on_host, loop=loop.numpy, orders=orders))
 
 
 def _gradient(grad: Tensor, _: Tensor, first: Tensor, second: Tensor) -> tuple[Callable[[], Tensor], ...]:

@@ -15,6 +15,7 @@ from dlbridge.kernels.definition import Definition, Gradient, array_operand, bar
 from dlbridge.kernels.derivatives import conj
 from dlbridge.kernels.elementwise import NUMBERS, REALS, Rule
 from dlbridge.kernels.graph import Node, Position, Reduce, Reducer, Value
+from dlbridge.kernels.host_sums import add_up
 from dlbridge.kernels.namespace import xp
 from dlbridge.kernels.shapes import (
     Shape,
@@ -131,7 +132,7 @@ def _searching(name: str, summary: str, cuda: str, find: Callable[..., Any]) -> 
 
 
 def _host_mean(x: NDArray[Any], axes: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
-    return np.asarray(np.add.reduce(x, axes, dtype) / _count(x.shape, axes))
+    return np.asarray(add_up(x, axes, dtype) / _count(x.shape, axes))
 
 
 def _sum_derivative(g: Any, y: Any, x: Any, axes: Shape) -> Any:
@@ -159,10 +160,10 @@ def _extreme_derivative(g: Any, y: Any, x: Any, axes: Shape) -> Any:
 
 # fmt: off
 REDUCTIONS = (
-    _accumulating("sum", "Sum.", Reducer("Sum", np.add.reduce, adds=True), _sum_derivative),
+    _accumulating("sum", "Sum.", Reducer("Sum", add_up), _sum_derivative),
     _accumulating("prod", "Product.", Reducer("Product", np.multiply.reduce), _prod_derivative),
     _folding("mean", "Arithmetic mean; NaN of no elements.", _ANY._replace(computes="floating"),
-             Reducer("Mean", _host_mean, adds=True), _mean_derivative),
+             Reducer("Mean", _host_mean), _mean_derivative),
     _folding("max", "The largest element, or NaN.", _ORDERED,
              Reducer("Max", np.maximum.reduce), _extreme_derivative, needs_elements=True),
     _folding("min", "The smallest element, or NaN.", _ORDERED,

@@ -13,6 +13,7 @@ from dlbridge.kernels.derivatives import traced_op
 from dlbridge.kernels.elementwise import REALS, Rule
 from dlbridge.kernels.graph import Load
 from dlbridge.kernels.graph_plan import result_alignment
+from dlbridge.kernels.host_sums import add_up
 from dlbridge.kernels.iteration import Buffer, Space
 from dlbridge.kernels.namespace import xp
 from dlbridge.kernels.plan import Plan, Request, Slot, result_layout
@@ -30,9 +31,9 @@ def host_softmax(
     peak = np.maximum.reduce(x, axis, dtype, keepdims=True, initial=-np.inf)
     np.subtract(x, peak, values, dtype=dtype, casting="unsafe")
     if logarithm:
-        values -= np.log(np.exp(values).sum(axis, keepdims=True))
+        values -= np.log(add_up(np.exp(values), (axis,), dtype))
     else:
-        values /= np.exp(values, values).sum(axis, keepdims=True)
+        values /= add_up(np.exp(values, values), (axis,), dtype)
     if values is not out:
         np.copyto(out, values, casting="unsafe")
 
