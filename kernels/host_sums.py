@@ -23,7 +23,7 @@ _DOUBLED: dict[np.dtype[Any], np.dtype[Any]] = {
     np.dtype(np.float32): np.dtype(np.float64),
     np.dtype(np.complex64): np.dtype(np.complex128),
 }
-_add = np.add.reduce
+_add: Any = np.add.reduce  # its stubs want keywords, which cost more
 
 
 def add_up(x: NDArray[Any], axes: Shape, dtype: np.dtype[Any]) -> Any:
