@@ -4,7 +4,7 @@ TYPE_NAMES: dict[int, str]
 
 @final
 class Device:
-    """Interned; equal to its own name, and hashed like it."""
+    """Interned; equal to its own name and to the frameworks' devices, and hashed like its name."""
 
     def __eq__(self, other: object, /) -> bool: ...
     def __hash__(self) -> int: ...

@@ -17,7 +17,7 @@ cdef dict by_text = {}
 
 @cython.final
 cdef class Device:
-    """Where memory lives. It equals its own name: `tensor.device == "cuda:0"`."""
+    """Where memory lives. It equals its own name, and every framework's device of that name."""
 
     def __init__(self):
         raise TypeError("a Device comes from Tensor.device; elsewhere, pass its name")
@@ -27,7 +27,14 @@ cdef class Device:
         return self.dl.device_id
 
     def __eq__(self, other):
-        return self is other or (isinstance(other, str) and self.label == other)
+        if isinstance(other, str):
+            return self.label == other
+        if "device" not in type(other).__name__.lower():
+            return NotImplemented
+        try:
+            return self is as_device(other)
+        except ValueError:
+            return False
 
     def __hash__(self):
         return hash(self.label)

@@ -37,7 +37,7 @@ cdef PyObject* by_type_number[32]  # borrowed from by_fields
 
 @cython.final
 cdef class DType:
-    """An element type. It equals its own name: `tensor.dtype == "float32"`."""
+    """An element type. It equals its own name, and every framework's dtype of that name."""
 
     def __init__(self):
         raise TypeError("a DType comes from Tensor.dtype; elsewhere, pass its name")
@@ -66,8 +66,22 @@ cdef class DType:
             self.cached_numpy = find_numpy_dtype(self)
         return self.cached_numpy
 
+    @property
+    def dtype(self):
+        """Lets NumPy, and the frameworks that follow it, take a DType wherever they take their own."""
+        return self.to_numpy()
+
     def __eq__(self, other):
-        return self is other or (isinstance(other, str) and self.name == other)
+        if type(other) is DType:
+            return self is other
+        if isinstance(other, str):
+            return self.name == other
+        if not (isinstance(other, (type, numpy.dtype)) or type(other).__name__.lower() == "dtype"):
+            return NotImplemented
+        try:
+            return self is as_dtype(other)
+        except TypeError:
+            return False
 
     def __hash__(self):
         return hash(self.name)
