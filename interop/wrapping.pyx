@@ -5,125 +5,157 @@ from dlbridge cimport _lookup
 from dlbridge._adapter cimport Adapter
 from dlbridge._device cimport on_cuda
 from dlbridge._driver cimport enter_device, leave_device
-from dlbridge._lookup cimport adapter_for, adapter_named, is_known_array, read_operand
+from dlbridge._lookup cimport adapter_for, adapter_named, read_operand
 from dlbridge._streams cimport Stream, order, same_stream
 from dlbridge._tensor cimport Tensor, stream_of
 from dlbridge.interop._convert cimport share
-from dlbridge.kernels._launch cimport as_scalar
+from dlbridge.interop._writes cimport Watch, mark_written, watch_for_autograd
+from dlbridge.interop.containers cimport Visitor, is_array
 
 import contextlib
-import copy as copying
 import functools
-import numbers
+import re
+import sys
 import types
 
 import numpy
 
 from dlbridge import registry
-from dlbridge.interop._buffers import BufferAdapter
+from dlbridge.interop.containers import arrays_in
 
-cdef extern from "Python.h":
-    int Py_EnterRecursiveCall(const char*) except *
-    void Py_LeaveRecursiveCall()
-
-cdef tuple NOT_ARRAYS = (numpy.generic, bytes, numbers.Number)  # though an op would take them
-
-
-cdef bint is_array(object value) except -1:
-    if is_known_array(value):
-        return True
-    if value is None or type(value) is float or type(value) is int or type(value) is str:
-        return False
-    if not isinstance(adapter_for(value), BufferAdapter):
-        return True
-    return not isinstance(value, NOT_ARRAYS) and registry.services["is_operand"](value)
-
-
-cdef bint is_numpy_number(object value) except -1:
-    return isinstance(value, numpy.generic) and as_scalar(value) is not None
+cdef object DEVICE_ADVICE = re.compile(r"pass device=('[^']+').*")
+cdef object READ_ONLY_ADVICE = re.compile(r" \(allow_readonly=[^)]*\)")
 
 
 cdef bint needs_gradient(object array) except -1:
-    return adapter_for(array).name == "torch" and read_operand(array, True).needs_gradient
+    cdef str name = adapter_for(array).name
+    if name == "jax" and isinstance(array, sys.modules["jax"].core.Tracer):
+        raise BufferError(
+            "JAX's transforms would ignore the backward of this wrapped function; call it outside jit and grad, "
+            "or drop backward= and give the function itself a rule with jax.custom_vjp"
+        )
+    return name == "torch" and array.requires_grad and read_operand(array, True).needs_gradient
 
 
-cdef class Visitor:
-    """Rebuilds nested tuples, lists and dicts with each array replaced."""
-
-    cdef bint wants_scalars  # NumPy's, which its functions return in place of 0-d arrays
-    cdef bint copies_containers
-
-    cdef object replace(self, object array):
-        raise NotImplementedError
-
-    cdef object visit(self, object value):
-        if not isinstance(value, (tuple, list, dict)):
-            if is_array(value) or (self.wants_scalars and is_numpy_number(value)):
-                return self.replace(value)
-            return value
-        Py_EnterRecursiveCall(" in a wrapped function's arguments or results")
-        try:
-            return self.visit_container(value)
-        finally:
-            Py_LeaveRecursiveCall()
-
-    cdef object visit_container(self, object container):
-        """One with nothing to replace is passed on as it is, so that the function can fill it."""
-        cdef list items = []
-        cdef bint changed = False
-        for item in container.values() if isinstance(container, dict) else container:
-            items.append(self.visit(item))
-            changed = changed or items[len(items) - 1] is not item
-        if not (changed or self.copies_containers):
-            return container
-        if type(container) is tuple:
-            return tuple(items)
-        if isinstance(container, dict):
-            rebuilt = copying.copy(container)
-            rebuilt.update(zip(container, items))
-            return rebuilt
-        return container._make(items) if hasattr(container, "_make") else type(container)(items)
+cdef object reworded(object refusal, str device_advice):
+    """A conversion's refusal, advising only what a caller of `wrap` can do."""
+    text = READ_ONLY_ADVICE.sub("", str(refusal)).replace("pass copy=None", "pass copy=None to wrap")
+    return type(refusal)(DEVICE_ADVICE.sub(device_advice, text))
 
 
 @cython.final
-cdef class Mapper(Visitor):
-    cdef object function
+cdef class Inward(Visitor):
+    """Converts the arguments of one call, and keeps what is needed to pass on the function's writes."""
 
-    cdef object replace(self, object array):
-        return self.function(array)
-
-
-def map_arrays(function, value, *, bint copies_containers=False):
-    cdef Mapper mapper = Mapper.__new__(Mapper)
-    mapper.function, mapper.copies_containers = function, copies_containers
-    return mapper.visit(value)
-
-
-def arrays_in(value):
-    found = []
-    map_arrays(lambda array: found.append(array) or array, value)
-    return found
-
-
-@cython.final
-cdef class Converter(Visitor):
     cdef Adapter target
     cdef object copy
+    cdef bint detaches
+    cdef bint is_output
+    cdef list watched  # the caller's arrays
+    cdef list hidden  # copies of read-only ones
 
     cdef object replace(self, object array):
+        if self.detaches and adapter_for(array).name == "torch":
+            array = array.detach()  # which also makes the memory look saved, as it is about to be
         try:
-            return share(array, self.target, self.copy, None, None, False)
+            return self.convert_output(array) if self.is_output else self.convert(array)
+        except BufferError as refusal:
+            raise reworded(refusal, r"move it first, with dlbridge.from_dlpack(x, device=\1, copy=None)") from None
+
+    cdef object convert(self, object array):
+        try:
+            own = share(array, self.target, self.copy, None, None, False)
         except BufferError:
             # A copy would hide the function's writes from the caller, unless there can be none.
             if self.copy is not False or not (self.target.immutable or adapter_for(array).read(array, None).readonly):
                 raise
-        return share(array, self.target, None, None, None, False)
+            own = share(array, self.target, None, None, None, False)
+            if not self.target.immutable:
+                self.hidden = appended(self.hidden, Watch(own))
+            return own
+        if not (own is array or self.copy or self.target.immutable):
+            self.watched = appended(self.watched, watch_for_autograd(array))
+        return own
+
+    cdef object convert_output(self, object array):
+        try:
+            own = share(array, self.target, False, None, None, False)
+        except BufferError as refusal:
+            share(array, self.target, None, None, None, False)  # which raises in turn if a copy is no help
+            raise BufferError(
+                f"{str(refusal).partition(';')[0]}; an output is never copied, so pass a writable, compact array"
+            ) from None
+        if own is not array and not self.detaches and on_cuda(read_operand(array, False).dl.device):
+            mark_written(array)  # there the name is all that tells of a write
+        elif own is not array:
+            self.watched = appended(self.watched, watch_for_autograd(array))
+        return own
+
+    cdef dict visit_keywords(self, dict kwargs):
+        cdef dict own = {}
+        for key, value in kwargs.items():
+            self.is_output = key == "out" and not self.target.immutable
+            own[key] = self.visit(value)
+        return own
+
+    cdef int pass_on_writes(self, Adapter caller) except -1:
+        if self.watched is not None:
+            for watch in self.watched:
+                if (<Watch>watch).saw_write():
+                    mark_written((<Watch>watch).array)
+        return 0 if self.rebuilt is None else self.write_back(outward(caller))
+
+    cdef int check_nothing_lost(self, object result) except -1:
+        """A function that returns no array was called for its writes."""
+        if any([(<Watch>watch).saw_write() for watch in self.hidden]) and not arrays_in(result):
+            raise BufferError(
+                "the wrapped function wrote to a read-only argument, so the write went to a copy; "
+                "pass a writable array, such as dlbridge.from_dlpack(x, copy=True)"
+            )
+        return 0
 
 
-cdef Converter converter(Adapter target, object copy, bint wants_scalars):
-    cdef Converter made = Converter.__new__(Converter)
-    made.target, made.copy, made.wants_scalars = target, copy, wants_scalars
+cdef inline list appended(list watches, Watch watch):
+    if watch is None:
+        return watches
+    if watches is None:
+        return [watch]
+    watches.append(watch)
+    return watches
+
+
+@cython.final
+cdef class Outward(Visitor):
+    """Converts a function's results."""
+
+    cdef Adapter caller
+
+    cdef object replace(self, object array):
+        try:
+            return share(array, self.caller, None, None, None, False)
+        except (BufferError, TypeError) as refusal:
+            if is_numpys_alone(array):
+                return array
+            raise reworded(
+                refusal, "pass the first array argument as dlbridge.from_dlpack(x), to get the results as Tensors"
+            ) from None
+
+
+cdef Outward outward(Adapter caller):
+    cdef Outward made = Outward.__new__(Outward)
+    made.caller, made.wants_scalars = caller, True
     return made
+
+
+cdef bint is_numpys_alone(object array) except -1:
+    """Whether it holds what DLPack cannot describe: strings, dates, objects, records, a mask or units."""
+    if not isinstance(array, (numpy.ndarray, numpy.generic)):
+        return False
+    try:
+        read_operand(array, True)
+    except (BufferError, TypeError):
+        return True
+    return False
 
 
 @contextlib.contextmanager
@@ -178,45 +210,43 @@ cdef class Wrapped:
         cdef Adapter caller = adapter_for(lead)
         if caller.accepts is None:
             caller = _lookup.TENSOR_ADAPTER
-        return self.run(self.function, args, kwargs, lead, caller)
+        return self.run(self.function, args, kwargs, lead, caller, False)
 
-    cpdef object run(self, object function, tuple args, dict kwargs, object lead, Adapter caller):
+    cpdef object run(self, object function, tuple args, dict kwargs, object lead, Adapter caller, bint detaches):
         """Call `function` on the device and stream of the array `lead`, and give `caller` the results."""
         cdef Adapter target = adapter_named(self.framework)
+        cdef Inward inward = Inward.__new__(Inward)
+        inward.target, inward.copy, inward.detaches = target, self.copy, detaches
         cdef Tensor tensor = read_operand(lead, True) if target.has_streams else None
         if tensor is None or not on_cuda(tensor.dl.device):
-            return self.convert_and_call(function, args, kwargs, target, caller)
+            return convert_and_call(function, args, kwargs, inward, caller)
         cdef int device_id = tensor.dl.device.device_id, pushed = enter_device(device_id)
         cdef Stream stream
         try:
             stream = stream_of(tensor)
             # An immutable caller has no stream of its own.
             if same_stream(stream, target.stream_on(device_id)) or adapter_for(lead).immutable:
-                return self.convert_and_call(function, args, kwargs, target, caller)
+                return convert_and_call(function, args, kwargs, inward, caller)
             with on_stream(target, stream, device_id):
-                return self.convert_and_call(function, args, kwargs, target, caller)
+                return convert_and_call(function, args, kwargs, inward, caller)
         finally:
             leave_device(pushed)
 
-    cdef object convert_and_call(self, object function, tuple args, dict kwargs, Adapter target, Adapter caller):
-        cdef Converter inward = converter(target, self.copy, False)
-        own_args = tuple([inward.visit(argument) for argument in args])
-        result = function(*own_args, **inward.visit_container(kwargs)) if kwargs else function(*own_args)
-        return result if caller is target else converter(caller, None, True).visit(result)
+
+cdef object convert_and_call(object function, tuple args, dict kwargs, Inward inward, Adapter caller):
+    own_args = tuple([inward.visit(argument) for argument in args])
+    try:
+        result = function(*own_args, **inward.visit_keywords(kwargs)) if kwargs else function(*own_args)
+    finally:
+        inward.pass_on_writes(caller)
+    if inward.hidden is not None:
+        inward.check_nothing_lost(result)
+    return result if caller is inward.target else outward(caller).visit(result)
 
 
 def call_torch_function(function, args, kwargs):
-    """What torch does with a Tensor among a function's arguments: use it as a torch tensor."""
-    cdef Adapter torch = adapter_named("torch")
-    # The first argument and `out` may be written to, so they are never copied.
-    strict, lenient = [functools.partial(convert_handle, torch, copy) for copy in (False, None)]
-    args = [map_arrays(lenient if position else strict, each) for position, each in enumerate(args)]
-    kwargs = {key: map_arrays(strict if key == "out" else lenient, each) for key, each in (kwargs or {}).items()}
-    return function(*args, **kwargs)
-
-
-def convert_handle(Adapter target, copy, array):
-    return share(array, target, copy, None, None, False) if type(array) is Tensor else array
+    from dlbridge.interop.torch_function import call  # it imports torch
+    return call(function, args, kwargs)
 
 
 def wrap(function, framework, backward=None, *, copy=False):
@@ -225,7 +255,8 @@ def wrap(function, framework, backward=None, *, copy=False):
     Results come back in the framework of the first array argument.
 
     backward: `backward(grad, *args, **kwargs)`, also written for `framework`, returns the gradient of each
-        array argument, or None for it. `grad` is laid out like the result, and its arrays are compact.
+        argument, laid out like it, or None for it. `grad` is laid out like the result, with compact arrays.
     copy: None also copies the arguments that `framework` cannot share; the function's writes to those are lost.
+        True copies every argument, so that the function may overwrite them.
     """
     return Wrapped(function, framework, backward, copy)

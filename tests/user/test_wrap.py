@@ -1,5 +1,6 @@
 import collections
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -192,3 +193,87 @@ def test_backward_runs_on_the_forward_stream(cuda):
         assert gradcheck(db.wrap(cupy.sin, "cupy", backward), [leaf(5).detach().cuda().requires_grad_()])
     assert set(streams) == {cuda.handle(side)}
     assert cuda.read(db.wrap(torch.neg, "torch")(cupy.ones(2))).tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize("make", [dict, collections.OrderedDict, collections.Counter])
+def test_changes_to_a_list_or_dict_of_arrays_reach_the_caller(make):
+    def step(state, history):
+        history.append(state["h"] * 2)
+        history.reverse()
+        state["h"], state["steps"] = state["h"] + 1, state["steps"] + 1
+        del state["old"]
+
+    kept, first = torch.zeros(1), torch.zeros(2)
+    state, history = make({"h": torch.ones(2), "steps": 0, "old": None, "kept": kept}), [first]
+    db.wrap(step, "numpy")(state, history=history)
+    assert list(state) == ["h", "steps", "kept"]
+    assert (state["steps"], state["kept"] is kept, history[1] is first) == (1, True, True)
+    torch.testing.assert_close([state["h"], history[0]], [torch.full((2,), 2.0)] * 2)
+
+
+def frozen(values):
+    array = np.array(values)
+    array.flags.writeable = False
+    return array
+
+
+def test_a_function_called_for_its_writes_refuses_a_read_only_array():
+    fill = db.wrap(lambda x: torch.nn.init.zeros_(x) is None, "torch")
+    with pytest.raises(BufferError, match=r"read-only.*dlbridge.from_dlpack\(x, copy=True\)"):
+        fill(frozen([1.0]))
+    writable = db.from_dlpack(frozen([1.0]), copy=True)
+    fill(writable)
+    assert writable.item() == 0
+    assert db.wrap(torch.numel, "torch")(frozen([1.0])) == 1
+
+
+@pytest.mark.parametrize("copy", [False, None, True])
+def test_out_is_never_a_copy(copy):
+    negate, out = db.wrap(torch.neg, "torch", copy=copy), np.zeros(2)
+    for unfit in (frozen([0.0, 0.0]), out[::-1]):
+        with pytest.raises(BufferError, match="writable, compact") as refusal:
+            negate(np.ones(2), out=unfit)
+        assert "=" not in str(refusal.value)
+    negate(np.ones(2), out=out)
+    assert out.tolist() == [-1, -1]
+
+
+def advice_of(function, *args):
+    """The keywords that a refusal tells the caller to give to `wrap` or to the call, and all its text."""
+    with pytest.raises(BufferError) as refusal:
+        function(*args)
+    text = str(refusal.value)
+    return set(re.findall(r"(\w+)=", re.sub(r"dlbridge\.\w+\(.*?\)", "", text))), text
+
+
+@pytest.mark.parametrize(
+    ("framework", "x"),
+    [
+        ("torch", np.arange(3.0)[::-1]),
+        ("torch", np.arange(3.0).astype(">f8")),
+        ("numpy", torch.ones(3, dtype=torch.complex64).conj()),
+    ],
+)
+def test_the_advice_to_copy(framework, x):
+    keywords, text = advice_of(db.wrap(sum, framework), x)
+    assert keywords == {"copy"} and "copy=None to wrap" in text
+    assert db.wrap(sum, framework, copy=None)(x) == 3
+
+
+@pytest.mark.parametrize("framework", ["numpy", "jax", "tensorflow"])
+def test_the_advice_for_an_argument_on_another_device(cuda, framework):
+    if framework != "numpy" and not cuda.simulated:
+        pytest.skip("the framework may have the GPU")
+    pytest.importorskip(framework)
+    x, double = cuda.torch(np.ones(2, "f")), db.wrap(lambda x: x * 2, framework)
+    keywords, text = advice_of(double, x)
+    assert not keywords
+    moved = eval(re.search(r"dlbridge\.\w+\(.*?\)", text)[0], {"dlbridge": db, "x": x})
+    assert np.asarray(double(moved)).tolist() == [2, 2]
+
+
+def test_the_advice_for_a_result_on_another_device(cuda):
+    upload = db.wrap(cuda.cupy, "numpy")
+    keywords, text = advice_of(db.wrap(lambda x: cuda.cupy(x.numpy()), "torch"), np.ones(2))
+    assert not keywords and "first array argument as dlbridge.from_dlpack(x)" in text
+    assert cuda.read(upload(db.from_dlpack(np.ones(2)))).tolist() == [1, 1]

@@ -1,0 +1,15 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+
+@cython.final
+cdef class Watch:
+    cdef object array
+    cdef object version  # torch's count of writes, where it has one
+    cdef uint64_t checksum
+
+    cpdef bint saw_write(self) except -1
+
+
+cdef Watch watch_for_autograd(object array)
+cpdef int mark_written(object array) except -1
