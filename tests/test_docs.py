@@ -20,15 +20,34 @@ def blocks(page):
 
 def run(codes):
     program = "\n".join(codes)
+    assert "dlbridge" in program
     if "import array_api_strict" in program:
         pytest.importorskip("array_api_strict")
     finished = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def for_the_cpu(page):
+    return [code for code in blocks(page) if not code.startswith(NEEDS_GPU)]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if for_the_cpu(page)], ids=lambda page: page.name)
 def test_blocks_that_need_no_gpu(page):
-    run(code for code in blocks(page) if not code.startswith(NEEDS_GPU))
+    run(for_the_cpu(page))
+
+
+def test_the_readme_with_the_cpu_for_the_gpu():
+    run(code.replace('"cuda"', '"cpu"').replace("to_cupy", "to_numpy") for code in blocks(ROOT / "README.md"))
+
+
+def test_no_block_escapes():
+    """One with another label would never run, and one that needs a GPU seldom does."""
+    for page in PAGES:
+        labels = re.findall(r"(?m)^ *```(.*)", page.read_text("utf-8"))[::2]
+        assert set(labels) <= {"python", "sh", "text", "c", "cython", "toml"}, page.name
+        assert labels.count("python") == len(blocks(page)), page.name
+        for code in blocks(page):
+            compile(code, page.name, "exec")
 
 
 @pytest.mark.device_only
@@ -39,15 +58,23 @@ def test_all_blocks(cuda, page):
     run(blocks(page))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+def links(page):
     prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text("utf-8"))
-    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)(?:#([^)]+))?\)", prose):
+    return re.findall(r"\]\((?!https:)([^)#]*)(?:#([^)]+))?\)", prose)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if links(page)], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in links(page):
         target = page.parent / (path or page.name)
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_links_to_every_page():
+    assert {ROOT / path for path, _ in links(PAGES[0])} >= set(PAGES[1:])
 
 
 def test_the_reference_names_everything():

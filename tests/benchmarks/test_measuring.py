@@ -22,7 +22,7 @@ def measure(*routes, operands="x", **keywords):
 
 def faults(cases):
     rows = [measuring.measure(case, BRIEF) for case in cases]
-    assert rows
+    assert rows and all(row.ours.status in ("ok", "failed", "wrong") for row in rows)
     routes = ((row.work, route) for row in rows for route in row.routes)
     return [f"{work}, {x.name}: {x.detail}" for work, x in routes if x.status in ("failed", "wrong")]
 
@@ -162,4 +162,5 @@ def test_a_large_op_on_a_gpu_has_a_device_time_and_a_bandwidth(cuda, monkeypatch
     options = Options(frameworks=("torch",), sizes=(4_000_000,), matches=("ops cuda add, torch",), quick=True)
     run = running.run(options, iter)
     assert run.copy_bandwidth and run.hardware["gpu"]
-    assert all(route.device and route.host for row in run.rows for route in row.routes)
+    routes = [route for row in run.rows for route in row.routes]
+    assert routes and all(route.device and route.host for route in routes)

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from ops_support import DTYPES, HALVES, assert_close, dtype_of, seeded
@@ -34,6 +34,10 @@ def standard_answer(name, *operands, **keywords):
         return None
 
 
+def test_the_standards_elementwise_functions_were_found():
+    assert {"abs", "clip", "trunc"} <= set(ELEMENTWISE)
+
+
 @pytest.mark.parametrize(
     "name",
     [*ELEMENTWISE, *REDUCTIONS, "where", "astype", "empty_like", "zeros_like", "ones_like", "full_like"],
@@ -54,20 +58,25 @@ def test_result_dtypes(name):
     if arity == 2:
         takes_complex = standard_answer(name, arrays[-1], arrays[-1]) is not None
         cases += itertools.product(arrays, [True, 1, 1.0, 1j] if takes_complex else [True, 1, 1.0])
-    for operands in cases:
-        if (wanted := standard_answer(name, *operands)) is not None:
-            assert getattr(db, name)(*operands).dtype == wanted.dtype, operands
+    defined = [(case, wanted) for case in cases if (wanted := standard_answer(name, *case)) is not None]
+    assert defined
+    for operands, wanted in defined:
+        assert getattr(db, name)(*operands).dtype == wanted.dtype, operands
 
 
 @pytest.mark.parametrize("name", ELEMENTWISE)
 @seeded(15)
-@given(data=st.data(), dtype=st.sampled_from(["bool", "int8", "uint32", "int64", "float32", "float64"]))
-def test_elementwise_values(name, data, dtype):
+@given(data=st.data())
+def test_elementwise_values(name, data):
     arity = len(getattr(db, name).operands)
+    real = ["bool", "int8", "uint32", "int64", "float32", "float64"]
+    dtypes = [each for each in real if standard_answer(name, *[np.ones(1, each)] * arity) is not None]
+    dtype = data.draw(st.sampled_from(dtypes or ["complex64"]))
     shapes = data.draw(hnp.mutually_broadcastable_shapes(num_shapes=arity, max_dims=2, max_side=3))
     operands = [data.draw(hnp.arrays(dtype, shape)) for shape in shapes.input_shapes]
-    if (wanted := standard_answer(name, *operands)) is not None:
-        assert_close(getattr(db, name)(*operands), wanted)
+    wanted = standard_answer(name, *operands)
+    assume(wanted is not None)  # Hypothesis fails a test that never gets past this
+    assert_close(getattr(db, name)(*operands), wanted)
 
 
 @pytest.mark.parametrize("name", REDUCTIONS)
@@ -78,8 +87,9 @@ def test_reduction_values(name, data, dtype, keepdims):
     x = data.draw(hnp.arrays(np.int8, shape, elements=st.integers(-2, 2))).astype(dtype)
     axes = st.integers(-x.ndim, x.ndim - 1) if name.startswith("arg") else hnp.valid_tuple_axes(x.ndim)
     axis = data.draw(st.none() | axes) if x.ndim else None
-    if (wanted := standard_answer(name, x, axis=axis, keepdims=keepdims)) is not None:
-        assert_close(getattr(db, name)(x, axis=axis, keepdims=keepdims), wanted)
+    wanted = standard_answer(name, x, axis=axis, keepdims=keepdims)
+    assume(wanted is not None)
+    assert_close(getattr(db, name)(x, axis=axis, keepdims=keepdims), wanted)
 
 
 def test_mixed_kinds_promote_as_in_torch():

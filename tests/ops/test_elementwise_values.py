@@ -1,6 +1,5 @@
 """Every elementwise op on every dtype that it takes, against NumPy, on both devices."""
 
-import functools
 import math
 
 import numpy as np
@@ -10,7 +9,9 @@ from hypothesis import strategies as st
 from ops_support import (
     COMPLEXES,
     DTYPES,
+    FLOATS,
     HALVES,
+    INTEGERS,
     assert_close,
     dtype_of,
     edge_values,
@@ -21,14 +22,26 @@ from ops_support import (
 )
 
 import dlbridge as db
-from dlbridge.kernels import elementwise_table
 
-NAMES = [
-    definition.name
-    for family in vars(elementwise_table).values()
-    if type(family) is tuple and hasattr(family[0], "signature")
-    for definition in family
-]
+# The kinds of dtype that each op takes: bool, integer, float, complex. Written out, so that an op that
+# starts to refuse one fails instead of going untested.
+TAKES = {
+    "bifc": """add multiply divide sqrt reciprocal exp expm1 log log1p log2 log10 sin cos tan asin acos atan
+        sinh cosh tanh asinh acosh atanh equal not_equal isnan isinf isfinite logical_and logical_or
+        logical_xor logical_not""",
+    "bif": """hypot maximum minimum copysign logaddexp atan2 less less_equal greater greater_equal signbit
+        sigmoid gelu""",
+    "ifc": "subtract pow negative positive abs sign square real conj round",
+    "if": "floor_divide remainder ceil floor trunc relu",
+    "bi": "bitwise_and bitwise_or bitwise_xor bitwise_invert",
+    "i": "bitwise_left_shift bitwise_right_shift",
+    "f": "nextafter",
+    "c": "imag",
+}
+KINDS = {name: kinds for kinds, names in TAKES.items() for name in names.split()}
+# Tested one by one: the first two below, and the rest in other files.
+NOT_IN_THE_LOOP = """where clip copy astype empty_like zeros_like ones_like full_like sum prod mean max min
+    argmax argmin any all matmul softmax log_softmax cross_entropy"""
 RESULTS_PER_KERNEL = 16
 # The standard leaves their infinite and NaN complex cases open, and C libraries differ.
 OPEN_COMPLEX_CASES = {"multiply", "square", "divide", "reciprocal", "pow"}
@@ -68,17 +81,20 @@ def arity(name):
     return len(getattr(db, name).operands)
 
 
-@functools.cache
 def accepted(dtype):
-    names = []
-    for name in NAMES:
-        try:
+    kind = "i" if dtype in INTEGERS else "f" if dtype in FLOATS else "c" if dtype in COMPLEXES else "b"
+    return [name for name, kinds in KINDS.items() if kind in kinds]
+
+
+def test_no_op_is_left_out():
+    assert sorted([*KINDS, *NOT_IN_THE_LOOP.split()]) == db.ops()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_any_other_dtype_is_refused(dtype):
+    for name in KINDS.keys() - accepted(dtype):
+        with pytest.raises(TypeError, match=dtype):
             getattr(db, name)(*[np.ones(1, dtype_of(dtype))] * arity(name))
-        except TypeError as error:
-            assert dtype in str(error)
-        else:
-            names.append(name)
-    return names
 
 
 @db.fuse(static="names")
@@ -108,6 +124,7 @@ def check(device, dtype, a, b):
         keep = np.ones(len(a), bool)
         if dtype in COMPLEXES and name in OPEN_COMPLEX_CASES:
             keep = np.all([np.isfinite(x) for x in (*operands, wanted)], axis=0)
+        assert keep.any(), name
         cancels = name in ("gelu", "logaddexp", "sigmoid") or dtype in COMPLEXES
         atol = 4 * np.finfo(widened(actual).dtype).eps if cancels and is_inexact(actual.dtype) else 0
         assert_close(actual[keep], wanted[keep], 64 if name == "pow" else 8, atol, name)

@@ -1,4 +1,4 @@
-"""docs/ops.md is current, and its examples run. Run this file to regenerate its table."""
+"""docs/ops.md lists the ops as they are. Run this file to regenerate its table."""
 
 import re
 from pathlib import Path
@@ -45,8 +45,10 @@ def test_the_table_is_current():
     assert GENERATED.search(MANUAL.read_text("utf-8"))[0] == table(), f"run python {__file__}"
 
 
-def test_ops_lists_the_table():
-    assert db.ops() == sorted(each.name for family in FAMILIES.values() for each in family)
+def test_the_manual_and_ops_name_every_op_that_can_be_imported():
+    exported = sorted(name for name in db.__all__ if type(getattr(db, name)) is type(db.add))
+    documented = sorted(re.findall(r"(?m)^\| `(\w+)\(", GENERATED.search(MANUAL.read_text("utf-8"))[0]))
+    assert documented == exported == db.ops()
 
 
 if __name__ == "__main__":
