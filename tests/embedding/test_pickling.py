@@ -1,5 +1,6 @@
 import pickle
 import pickletools
+import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import dlbridge as db
+from dlbridge.pickling import restore_v1
 
 BASE = np.arange(24).reshape(2, 3, 4)
 LAYOUTS = {
@@ -63,6 +65,50 @@ def test_a_truncated_buffer_is_refused():
     stream, (buffer,) = out_of_band(db.from_dlpack(BASE))
     with pytest.raises(ValueError, match="192 bytes, and 184"):
         pickle.loads(stream, buffers=[bytes(buffer)[:-8]])
+
+
+FIELDS = {
+    "payload": bytes(24),
+    "dtype": "int32",
+    "shape": (2, 3),
+    "order": (1, 0),
+    "device": "cpu",
+    "readonly": False,
+    "byteorder": sys.byteorder,
+}
+DAMAGE = {
+    "payload": [None, "text", 24, bytes(23), bytes(28), np.zeros(48, np.uint8)[::2]],
+    "dtype": [None, "", "int33x", "i4", "object", np.int32, ["int32"], "int64"],
+    "shape": [
+        None,
+        6,
+        (-2, -3),
+        (-1, 3),
+        (2.0, 3),
+        (True, 6),
+        "23",
+        (2, 4),
+        (1 << 64, 0),
+        (1 << 61, 1 << 61),
+    ],
+    "order": [None, (), (0,), (0, 0), (1, 1), (0, 2), (5, 7), (-1, 0), (0, 1, 2), (0.0, 1.0), ("a", "b")],
+    "device": [None, 0, "", "cuda", "cuda:-1", "cuda:0\n", "rocm:0", "cuda_host", (1, 0)],
+    "readonly": [None, "no", 2],
+    "byteorder": [None, "middle", ["little"]],
+}
+
+
+@pytest.mark.parametrize(("field", "value"), [(field, value) for field in DAMAGE for value in DAMAGE[field]])
+def test_a_damaged_field_is_refused(field, value):
+    assert restore_v1(**FIELDS).shape == (3, 2)
+    with pytest.raises(pickle.UnpicklingError, match="damaged"):
+        restore_v1(**FIELDS | {field: value})
+
+
+def test_the_other_byte_order_is_refused():
+    other = "big" if sys.byteorder == "little" else "little"
+    with pytest.raises(pickle.UnpicklingError, match=f"{other}-endian"):
+        restore_v1(**FIELDS | {"byteorder": other})
 
 
 def test_packed_and_multi_lane_dtypes():
