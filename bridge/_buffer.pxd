@@ -2,6 +2,7 @@ from dlbridge._dtype cimport DType
 from dlbridge._layout cimport Extent
 from dlbridge.dlpack cimport DLTensor
 
+cdef int check_request(int flags) except -1
 cdef int fill_buffer(
     Py_buffer* view, int flags, const DLTensor* dl, DType dtype, const Extent* extent, bint readonly
 ) except -1

@@ -5,6 +5,7 @@ from cpython.buffer cimport (
     PyBUF_ANY_CONTIGUOUS, PyBUF_C_CONTIGUOUS, PyBUF_F_CONTIGUOUS, PyBUF_FORMAT, PyBUF_ND, PyBUF_STRIDES,
     PyBUF_WRITABLE,
 )
+from cpython.exc cimport PyErr_Occurred
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport uintptr_t
@@ -32,6 +33,22 @@ cdef char nothing[16]  # where an empty array points
 
 cdef inline bint asks(int flags, int request) noexcept:
     return flags & request == request
+
+
+cdef int check_request(int flags) except -1:
+    """Refuse the request of torch.asarray, which would read any bytes as a row of float32.
+
+    It asks for writable bytes with no shape or format and, if refused, for read-only ones with the refusal
+    still raised. Hashing and writing to a file ask only for the second kind, and are served.
+    """
+    if PyErr_Occurred() != NULL:
+        return -1
+    if flags == PyBUF_WRITABLE:
+        raise BufferError(
+            "a Tensor gives no writable bytes without their dtype and shape; "
+            "pass memoryview(tensor) for the bytes, or use dlbridge.convert for an array"
+        )
+    return 0
 
 
 cdef int fill_buffer(

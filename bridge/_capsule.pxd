@@ -13,5 +13,6 @@ cdef class Managed:
 
 cdef Managed adopt_versioned(DLManagedTensorVersioned* versioned)
 cdef Managed adopt_capsule(object capsule)
+cdef object own_export_owner(Managed managed)
 cdef DLManagedTensorVersioned* export_versioned(const DLTensor* dl, uint64_t flags, object owner) except NULL
 cdef object export_capsule(const DLTensor* dl, uint64_t flags, object owner, bint versioned)

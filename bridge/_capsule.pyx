@@ -97,6 +97,13 @@ cdef void delete_versioned(DLManagedTensorVersioned* managed) noexcept nogil:
     free_export(managed, managed.manager_ctx)
 
 
+cdef object own_export_owner(Managed managed):
+    """The owner behind a struct that dlbridge exported; None for any other producer's."""
+    if managed.versioned != NULL:
+        return <object>managed.versioned.manager_ctx if managed.versioned.deleter == delete_versioned else None
+    return <object>managed.legacy.manager_ctx if managed.legacy.deleter == delete_legacy else None
+
+
 cdef Export* new_export(const DLTensor* dl, uint64_t flags, object owner, bint versioned) except NULL:
     cdef Export* block = <Export*>malloc(sizeof(Export) + 2 * dl.ndim * sizeof(int64_t))
     if block == NULL:

@@ -2,14 +2,40 @@
 
 from libc.stdint cimport uint64_t
 from dlbridge cimport _streams
+from dlbridge._accepts cimport Accepts
 from dlbridge._capsule cimport export_capsule
 from dlbridge._device cimport as_device, device_from_dlpack, on_cuda, on_host, same_place
-from dlbridge._lookup cimport kept_stream
+from dlbridge._lookup cimport adapter_named, kept_stream
 from dlbridge._streams cimport Stream, as_stream, block_host, make_ready
 from dlbridge._tensor cimport Tensor, export_flags, hand_over, publish, stream_of, summary
 from dlbridge.dlpack cimport DLPACK_FLAG_BITMASK_IS_COPIED, DLDevice, DLTensor, kDLCPU, kDLCUDAManaged
 
-from dlbridge.registry import services
+from dlbridge.registry import frameworks, services
+
+cdef extern from "Python.h":
+    void* PyEval_GetGlobals()
+
+
+cdef int check_caller(Tensor tensor) except -1:
+    """Refuse what the framework that is calling would abort on, or would write to though it is read-only.
+
+    The protocol does not name its consumer, but a from_dlpack that is written in Python is the calling frame.
+    """
+    cdef void* names = PyEval_GetGlobals()
+    package = None if names == NULL else str((<dict>names).get("__name__")).partition(".")[0]
+    cdef Accepts accepts = adapter_named(package).accepts if package in frameworks else None
+    if accepts is None:
+        return 0
+    if tensor.extent.lowest < 0 and accepts.strides == "non-negative":
+        raise BufferError(
+            f"{package} cannot take the negative strides {tensor.strides}; use dlbridge.to_{package}(x, copy=None)"
+        )
+    if tensor.readonly and not accepts.read_only:
+        raise BufferError(
+            f"{package} would ignore that {summary(tensor)} is read-only; use dlbridge.to_{package}(x, copy=None), "
+            "or allow_readonly=True to promise no writes"
+        )
+    return 0
 
 
 def export(Tensor tensor not None, stream, max_version, dl_device, copy):
@@ -40,6 +66,8 @@ def export(Tensor tensor not None, stream, max_version, dl_device, copy):
             f"a legacy DLPack capsule cannot say that {summary(tensor)} is "
             f"{'read-only' if tensor.readonly else 'padded'}; pass max_version=(1, 0), or use dlbridge.convert"
         )
+    if tensor.extent.size and (tensor.readonly or tensor.extent.lowest < 0):
+        check_caller(tensor)
     publish(tensor, "a DLPack capsule")
     if kept is not None:
         tensor = hand_over(tensor, kept)

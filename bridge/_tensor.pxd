@@ -29,7 +29,6 @@ cdef class Source:
     cdef int keep_storage(self, Tensor tensor) except -1
     cdef int verify(self, Tensor tensor) except -1
     cdef int pin(self, Tensor tensor) except -1
-    cdef object own_numpy_view(self, object array)
     cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream)
 
 

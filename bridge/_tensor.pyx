@@ -5,8 +5,8 @@ from cpython.object cimport Py_EQ, Py_GE, Py_GT, Py_LE, Py_LT, Py_NE
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from libc.string cimport memcmp, memcpy
 from dlbridge cimport _release, _streams
-from dlbridge._buffer cimport allocate_aligned, fill_buffer, release_buffer
-from dlbridge._capsule cimport Managed
+from dlbridge._buffer cimport allocate_aligned, check_request, fill_buffer, release_buffer
+from dlbridge._capsule cimport Managed, own_export_owner
 from dlbridge._device cimport device_from_dlpack, on_cuda, on_host
 from dlbridge._dtype cimport dtype_from_dlpack
 from dlbridge._layout cimport Layout, check_ndim, fill_row_major, is_small_and_compact, measure, scaled_tuple
@@ -56,10 +56,6 @@ cdef class Source:
     cdef int pin(self, Tensor tensor) except -1:
         """Stop a retained Tensor's memory from moving, as its address is about to leave our hands."""
         return 0
-
-    cdef object own_numpy_view(self, object array):
-        """The framework's own NumPy view, when that is as safe as ours and quicker to make; else None."""
-        return None
 
     cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream):
         """Allocate. CUDA memory is ready on `stream` here, and on its own current stream for a framework."""
@@ -148,6 +144,7 @@ cdef class Tensor:
         return services["export"](self, stream, max_version, dl_device, copy)
 
     def __getbuffer__(self, Py_buffer* view, int flags):
+        check_request(flags)
         publish(self, "a buffer")
         fill_buffer(view, flags, &self.dl, self.dtype, &self.extent, self.readonly)
         view.obj = self
@@ -160,10 +157,20 @@ cdef class Tensor:
         return numpy.asarray(array, dtype=dtype, copy=copy)
 
     @property
+    def __numpy_dtype__(self):
+        """For numpy.result_type, which jax.numpy.asarray calls. It would refuse what `dtype` gives."""
+        return self.dtype.to_numpy()
+
+    @property
     def __cuda_array_interface__(self):
         dtype = self.dtype.to_numpy()
         if not on_cuda(self.dl.device) or dtype.type.__module__ != "numpy" or dtype.kind == "V":
             raise AttributeError(f"__cuda_array_interface__ cannot describe {summary(self)}; use __dlpack__")
+        if self.extent.lowest < 0:  # torch would abort the process, and nothing says who is asking
+            raise BufferError(
+                f"__cuda_array_interface__ is not given for negative strides {self.strides}; "
+                "use dlbridge.to_cupy(x), or dlbridge.convert with copy=None"
+            )
         publish(self, "__cuda_array_interface__")
         return {
             "version": 3,
@@ -447,7 +454,10 @@ cdef Tensor tensor_from_dlpack(Source source, object owner, const DLTensor* dl, 
 
 
 cdef Tensor tensor_from_managed(Source source, Managed managed):
-    return tensor_from_dlpack(source, managed, managed.dl, managed.flags)
+    exported = own_export_owner(managed)
+    # One of our own Tensors may stand aside for its owner, so that round trips form no chain.
+    owner = (<Tensor>exported).owner if type(exported) is Tensor and on_host(managed.dl.device) else managed
+    return tensor_from_dlpack(source, owner, managed.dl, managed.flags)
 
 
 cdef Tensor tensor_from_layout(Source source, object owner, void* data, Layout layout, DLDevice device):

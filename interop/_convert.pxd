@@ -1,9 +1,11 @@
 from dlbridge._adapter cimport Adapter
-from dlbridge._device cimport Device
+from dlbridge._device cimport Device, on_host
+from dlbridge._lease cimport take_back_host_memory
 from dlbridge._streams cimport Stream
 from dlbridge._tensor cimport Tensor, retain
 
 cdef Tensor read_or_copy(object array, Adapter source, object consumer, Device wanted, int* mode)
+cdef int check_copyable(Tensor tensor, str refusal) except -1
 cdef Tensor as_handle(Tensor tensor, Stream stream)
 cdef object share(object array, Adapter target, object copy, object device, object stream, bint allow_readonly)
 
@@ -35,4 +37,6 @@ cdef inline Tensor take(object array, Adapter source, object consumer, Device wa
         )
     if tensor is not array:
         retain(tensor)
+        if source.immutable and on_host(tensor.dl.device):
+            take_back_host_memory(tensor)
     return tensor

@@ -7,6 +7,7 @@ from dlbridge cimport _lookup, _streams
 from dlbridge._accepts cimport Accepts, has_dtype, is_plain
 from dlbridge._adapter cimport Adapter
 from dlbridge._device cimport Device, as_device, on_cuda, on_host, same_place
+from dlbridge._lease cimport lend_host_memory
 from dlbridge._lookup cimport adapter_for, adapter_named, builtin_adapter, read_materialized, read_operand
 from dlbridge._streams cimport Stream, as_stream, block_host
 from dlbridge._tensor cimport (
@@ -15,10 +16,12 @@ from dlbridge._tensor cimport (
 from dlbridge.dlpack cimport DLDeviceType, kDLCPU, kDLCUDA, kDLCUDAManaged
 
 from dlbridge import registry, tracing
+from dlbridge._accepts import FLOAT8_DTYPES, STANDARD_DTYPES
 from dlbridge.errors import CudaError
 
 cdef object services = registry.services
 cdef list listeners = tracing.listeners
+cdef frozenset CASTABLE = frozenset((*STANDARD_DTYPES, "bfloat16", *FLOAT8_DTYPES)) - {"float8_e8m0fnu"}
 
 cdef enum:
     TORCH, CUPY, NUMPY, JAX, TENSORFLOW
@@ -36,6 +39,16 @@ cdef Tensor read_or_copy(object array, Adapter source, object consumer, Device w
         return read_materialized(source, array, refusal)
 
 
+cdef int check_copyable(Tensor tensor, str refusal) except -1:
+    """Called before a copy is suggested, so that no error advises one that would fail."""
+    if not (on_host(tensor.dl.device) or on_cuda(tensor.dl.device)):
+        raise BufferError(
+            f"{refusal}, and dlbridge cannot copy memory on {tensor.device}; "
+            "copy it with its own framework first, as torch's x.cpu() does"
+        )
+    return 0
+
+
 cdef Tensor as_handle(Tensor tensor, Stream stream):
     if stream is not None and on_cuda(tensor.dl.device):
         tensor = hand_over(tensor, stream)
@@ -45,6 +58,13 @@ cdef Tensor as_handle(Tensor tensor, Stream stream):
     if listeners:
         tracing.emit("share", f"{summary(tensor)} from {tensor.source.name} to Tensor", byte_count(tensor))
     return tensor
+
+
+cdef object missing_dtype(Tensor tensor, Adapter target):
+    way_out = "take its bytes with dlbridge.from_dlpack(x).view('uint8')"
+    if tensor.dtype.name in CASTABLE and (on_host(tensor.dl.device) or on_cuda(tensor.dl.device)):
+        way_out = f"convert it with dlbridge.astype, or {way_out}"
+    return BufferError(f"{target.name} has no {tensor.dtype} dtype; {way_out}")
 
 
 cdef bint is_managed(Tensor tensor) except -1:
@@ -67,6 +87,7 @@ cdef int label_for(Tensor tensor, Adapter target, Device wanted) except -1:
         if label == 0 and accepts.label(kDLCUDAManaged) and is_managed(tensor):
             label = accepts.label(kDLCUDAManaged)
         if label == 0:
+            check_copyable(tensor, f"{target.name} cannot hold this array")
             raise BufferError(
                 f"{target.name} cannot hold memory on {tensor.device}; "
                 f"pass device='{next(iter(accepts.devices))}' and copy=None to copy it"
@@ -126,6 +147,8 @@ cdef inline object build(Tensor tensor, Adapter target, int label, Stream stream
     tensor.dl.device.device_type = <DLDeviceType>label
     if label == kDLCPU:
         tensor.dl.device.device_id = 0
+        if target.immutable:
+            tensor.owner = lend_host_memory(tensor)
     tensor.origin = None  # the consumer needs the memory, not the source's array and its autograd graph
     return target.build(tensor)
 
@@ -145,10 +168,7 @@ cdef object share(object array, Adapter target, object copy, object device, obje
     tensor = take(array, source, target if consumer is None and target.has_streams else consumer, wanted, &mode)
     if accepts is not None:
         if not has_dtype(accepts, tensor.dtype):
-            raise BufferError(
-                f"{target.name} has no {tensor.dtype} dtype; convert it with dlbridge.astype, "
-                "or reinterpret the bytes with Tensor.view"
-            )
+            raise missing_dtype(tensor, target)
         label = accepts.label(tensor.dl.device.device_type)
         if label == 0 or wanted is not None:
             label = label_for(tensor, target, wanted)
@@ -159,9 +179,9 @@ cdef object share(object array, Adapter target, object copy, object device, obje
     if reason is not None or mode == ALWAYS:
         target.check_consumable(tensor)
         if mode == NEVER:
-            raise BufferError(
-                f"{target.name} cannot share {summary(tensor)}: {reason}; pass copy=None to allow a copy"
-            )
+            reason = f"{target.name} cannot share {summary(tensor)}: {reason}"
+            check_copyable(tensor, reason)
+            raise BufferError(f"{reason}; pass copy=None to allow a copy")
         tensor = services["duplicate"](
             tensor, reason or "copy=True", "cpu" if label == kDLCPU else wanted,
             "C" if accepts is not None and accepts.strides == "row-major" else None,

@@ -1,6 +1,7 @@
 """CuPy, through its Python attributes and constructors, none of which calls CUDA."""
 
 cimport cython
+cimport numpy as cnp
 from libc.stdint cimport uintptr_t
 from dlbridge cimport _streams
 from dlbridge._accepts cimport Accepts, has_dtype
@@ -10,16 +11,35 @@ from dlbridge._device cimport on_cuda
 from dlbridge._driver cimport enter_device, leave_device
 from dlbridge._dtype cimport dtype_from_numpy
 from dlbridge._layout cimport Layout, fill_row_major, scaled_tuple
+from dlbridge._lease cimport Lease
 from dlbridge._streams cimport Stream, new_stream
 from dlbridge._tensor cimport (
     Source, Tensor, end_byte, first_byte, new_tensor, seal, seal_byte_strides, tensor_from_layout,
 )
 from dlbridge.dlpack cimport DLDevice, kDLCUDA
 
+cdef extern from *:
+    """
+    static inline PyObject *new_instance(PyObject *maker, PyObject *cls, PyObject *arguments) {
+      return ((PyTypeObject *)maker)->tp_new((PyTypeObject *)cls, arguments, NULL);
+    }
+
+    static inline PyObject *construct(PyObject *cls, PyObject *arguments) {
+      PyObject *made = new_instance(cls, cls, arguments);
+      if (made && Py_TYPE(made)->tp_init(made, arguments, NULL) < 0) Py_CLEAR(made);
+      return made;
+    }
+    """
+    # maker.__new__(cls, *arguments) and cls(*arguments), without the interpreter's repacking of arguments.
+    object new_instance(object maker, object cls, tuple arguments)
+    object construct(object cls, tuple arguments)
+
 import cupy
 
 from dlbridge import driver
 from dlbridge._accepts import FLOAT8_DTYPES, STANDARD_DTYPES
+
+cnp.import_array()
 
 ACCEPTS = Accepts(
     dtypes=(*STANDARD_DTYPES, "bfloat16", *FLOAT8_DTYPES),
@@ -32,17 +52,18 @@ cdef object ndarray = cupy.ndarray
 cdef object MemoryPointer = cupy.cuda.MemoryPointer, UnownedMemory = cupy.cuda.UnownedMemory
 cdef object get_shape = ndarray.shape, get_strides = ndarray.strides, get_dtype = ndarray.dtype
 cdef object get_data = ndarray.data, get_address = MemoryPointer.ptr, get_device_id = MemoryPointer.device_id
+cdef object get_memory = MemoryPointer.mem, get_owner = getattr(UnownedMemory, "_owner", None)  # private
 cdef object is_row_major = getattr(ndarray, "_c_contiguous", None)  # private, and quicker than the strides
 
 
 def private_constructor():
-    """The two steps inside ndarray(), which skip its Python frames; (None, None) if they have changed."""
+    """The base class and the step that ndarray() uses, to skip its Python frames; (None, None) if they have changed."""
     try:
         base = ndarray.__base__
         probe = base.__new__(ndarray)
         base._init(probe, (2, 3), "int16", MemoryPointer(UnownedMemory(256, 12, None, 0), 0), (2, 4), None)
         if (probe.shape, probe.strides, probe.data.ptr) == ((2, 3), (2, 4), 256):
-            return base.__new__, base._init
+            return base, base._init
     except (AttributeError, TypeError, ValueError, RuntimeError):
         pass
     return None, None
@@ -50,16 +71,17 @@ def private_constructor():
 
 @cython.final
 cdef class CuPyAdapter(Adapter):
-    cdef object get_current_stream, null_stream, alloc, create, initialize
+    cdef object get_current_stream, null_stream, alloc, base, initialize
 
     def __init__(self):
         if cupy.cuda.runtime.is_hip:
             raise ImportError("dlbridge orders CUDA streams only, and this CuPy is built for ROCm")
         Adapter.__init__(self, "cupy", ACCEPTS, has_streams=True)
+        self.has_storage = get_owner is not None
         self.get_current_stream = cupy.cuda.get_current_stream
         self.null_stream = cupy.cuda.Stream.null
         self.alloc = cupy.cuda.alloc
-        self.create, self.initialize = private_constructor()
+        self.base, self.initialize = private_constructor()
 
     def owns(self, cls):
         return issubclass(cls, ndarray)
@@ -97,17 +119,21 @@ cdef class CuPyAdapter(Adapter):
     cpdef object build(self, Tensor tensor):
         cdef char* start = first_byte(tensor)
         shape = scaled_tuple(tensor.dl.ndim, tensor.dl.shape, 1)
-        memory = UnownedMemory(<uintptr_t>start, end_byte(tensor) - start, tensor.owner, tensor.dl.device.device_id)
-        return self.wrap(MemoryPointer(memory, <char*>tensor.dl.data - start), tensor, shape)
+        memory = construct(
+            UnownedMemory, (<uintptr_t>start, end_byte(tensor) - start, tensor.owner, tensor.dl.device.device_id)
+        )
+        return self.wrap(construct(MemoryPointer, (memory, <char*>tensor.dl.data - start)), tensor, shape)
 
     cdef object wrap(self, object pointer, Tensor tensor, tuple shape):
         strides = None
         if not tensor.extent.row_major:
             strides = scaled_tuple(tensor.dl.ndim, tensor.dl.strides, tensor.dtype.itemsize)
-        if self.create is None:
+        if self.base is None:
             return ndarray(shape, tensor.dtype.to_numpy(), pointer, strides)
-        array = self.create(ndarray)
-        self.initialize(array, shape, tensor.dtype.to_numpy(), pointer, strides, None)
+        array = new_instance(self.base, ndarray, ())
+        # CuPy looks a scalar type up in a third of the time that it takes to check a dtype.
+        scalar_type = <object>(<cnp.dtype>tensor.dtype.to_numpy()).typeobj
+        self.initialize(array, shape, scalar_type, pointer, strides, None)
         return array
 
     def using_stream(self, stream, device_id):
@@ -119,6 +145,17 @@ cdef class CuPyAdapter(Adapter):
     def matmul(self, first, second):
         with driver.on_device(first.data.device_id):
             return cupy.matmul(first, second)
+
+    cdef int keep_storage(self, Tensor tensor) except -1:
+        """An array over memory that dlbridge handed out stands aside, so that round trips form no chain."""
+        if type(tensor.owner) is not ndarray:
+            return 0
+        memory = read_attribute(get_memory, read_attribute(get_data, tensor.owner))
+        if type(memory) is UnownedMemory:
+            owner = read_attribute(get_owner, memory)
+            if type(owner) is Lease or type(owner) is ndarray:
+                tensor.owner = owner
+        return 0
 
     cdef Stream stream_on(self, int device_id):
         stream = self.get_current_stream(device_id)

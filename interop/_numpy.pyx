@@ -2,12 +2,14 @@
 
 cimport cython
 cimport numpy as cnp
+from cpython.object cimport PyObject
 from dlbridge._accepts cimport Accepts, has_dtype
 from dlbridge._adapter cimport Adapter
 from dlbridge._buffer cimport new_ndarray, numpy_view
 from dlbridge._device cimport on_host
 from dlbridge._dtype cimport dtype_from_numpy
 from dlbridge._layout cimport Layout
+from dlbridge._lease cimport Lease
 from dlbridge._streams cimport Stream
 from dlbridge._tensor cimport Source, Tensor, new_tensor, seal_byte_strides, tensor_from_layout
 from dlbridge.dlpack cimport DLDevice, kDLCPU
@@ -48,6 +50,7 @@ cdef int check_subclass(object array) except -1:
 cdef class NumPyAdapter(Adapter):
     def __init__(self):
         Adapter.__init__(self, "numpy", ACCEPTS)
+        self.has_storage = True
 
     def owns(self, cls):
         return issubclass(cls, numpy.ndarray)
@@ -79,6 +82,21 @@ cdef class NumPyAdapter(Adapter):
         native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
         dtype_from_numpy(native)  # so that an array of objects is not copied only to be refused
         return numpy.array(array, native)
+
+    cdef int keep_storage(self, Tensor tensor) except -1:
+        """An array over memory that dlbridge handed out stands aside, so that round trips form no chain."""
+        cdef PyObject* base = <PyObject*>tensor.owner
+        while base != NULL and cnp.PyArray_Check(<object>base):
+            if cnp.PyArray_CHKFLAGS(<cnp.ndarray>base, cnp.NPY_ARRAY_OWNDATA):
+                return 0
+            base = cnp.PyArray_BASE(<cnp.ndarray>base)
+        if base != NULL and type(<object>base) is Lease:
+            tensor.owner = <object>base
+        elif base != NULL and type(<object>base) is memoryview:  # what numpy.asarray makes of a Tensor
+            exporter = (<object>base).obj
+            if type(exporter) is Tensor:
+                tensor.owner, tensor.origin = (<Tensor>exporter).owner, None
+        return 0
 
     cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream):
         if not on_host(device) or not has_dtype(self.accepts, layout.dtype):

@@ -9,7 +9,7 @@ from dlbridge._layout cimport is_column_major
 from dlbridge._lookup cimport adapter_for
 from dlbridge._streams cimport Stream, as_stream
 from dlbridge._tensor cimport Tensor
-from dlbridge.interop._convert cimport ALWAYS, NEVER, as_handle, copy_mode, take
+from dlbridge.interop._convert cimport ALWAYS, NEVER, as_handle, check_copyable, copy_mode, take
 
 import numpy
 
@@ -79,6 +79,7 @@ def require(x, /, *, dtype=None, shape=None, device=None, layout=None, bint writ
     elif writable and tensor.readonly:
         reason = f"expected writable memory, got read-only memory from {tensor.source.name}"
     if reason is not None and mode == NEVER:
+        check_copyable(tensor, reason)
         raise error(f"{reason}; pass copy=None to allow a copy")
     if reason is not None or mode == ALWAYS:
         tensor = services["duplicate"](tensor, reason or "copy=True", wanted, layout, None, consumer)

@@ -2,18 +2,27 @@
 
 cimport cython
 from cpython.ref cimport Py_DECREF
-from libc.stdint cimport uintptr_t
 from dlbridge._accepts cimport Accepts
 from dlbridge._adapter cimport Adapter, ExchangeAdapter, find_exchange_api
 from dlbridge._attributes cimport call_method, read_attribute
 from dlbridge._capsule cimport adopt_capsule, export_capsule, export_versioned
 from dlbridge._device cimport on_host
 from dlbridge._layout cimport Layout
+from dlbridge._lease cimport Lease
 from dlbridge._streams cimport Stream, as_stream
-from dlbridge._tensor cimport (
-    Source, Tensor, end_byte, first_byte, summary, tensor_from_dlpack, tensor_from_managed,
-)
-from dlbridge.dlpack cimport DLDevice, DLTensor, kDLComplex, kDLCPU, kDLCUDA
+from dlbridge._tensor cimport Source, Tensor, summary, tensor_from_dlpack, tensor_from_managed
+from dlbridge.dlpack cimport DLDevice, DLTensor, kDLComplex, kDLCPU, kDLCUDA, kDLInt, kDLUInt
+from dlbridge.interop._torch_storage cimport attach_storage, is_in_place, lease, note_lender
+
+cdef extern from *:
+    """
+    static inline PyObject *ask(PyObject *function) {
+      if (PyCFunction_CheckExact(function) && PyCFunction_GET_FLAGS(function) == METH_NOARGS)
+        return PyCFunction_GET_FUNCTION(function)(PyCFunction_GET_SELF(function), NULL);
+      return PyObject_CallNoArgs(function);
+    }
+    """
+    object ask(object function)  # function(), without the interpreter's checks around a C call
 
 import torch
 from torch.autograd import forward_ad
@@ -35,16 +44,15 @@ ACCEPTS = Accepts(
 
 cdef object TorchTensor = torch.Tensor, Parameter = torch.nn.Parameter
 cdef object is_neg = TorchTensor.is_neg, is_conj = TorchTensor.is_conj
-cdef object untyped_storage = TorchTensor.untyped_storage, as_numpy = TorchTensor.numpy
-cdef object storage_start = torch.UntypedStorage.data_ptr, storage_bytes = torch.UntypedStorage.nbytes
-cdef object storage_offset = TorchTensor.storage_offset
-cdef object is_resizable = torch.UntypedStorage.resizable
+cdef object untyped_storage = TorchTensor.untyped_storage, dtype_of = TorchTensor.dtype
+cdef object INT8 = torch.int8, UINT8 = torch.uint8
+cdef object is_jit_tracing, count_dispatch_modes
+cdef dict dispatch_state
+is_jit_tracing, count_dispatch_modes, dispatch_state = torch_checks.tracer_queries()
 cdef object is_grad_enabled = torch.is_grad_enabled
 cdef object requires_grad = TorchTensor.requires_grad
 cdef dict forward_ad_state = forward_ad.__dict__
-cdef object NO_LEVEL = -1
-cdef frozenset NUMPY_DTYPES = frozenset(STANDARD_DTYPES)
-cdef uintptr_t LARGEST_OFFSET = <uintptr_t>1 << 40  # in bytes, into any storage
+cdef object NO_LEVEL = -1, NO_MODES = 0
 
 
 cdef inline bint in_dual_level() except -1:
@@ -52,20 +60,26 @@ cdef inline bint in_dual_level() except -1:
     return level is not NO_LEVEL and level != NO_LEVEL
 
 
-cdef inline bint is_freed(object array, const DLTensor* dl) except -1:
-    """A view of freed storage points at its own offset from NULL."""
-    cdef uintptr_t address = <uintptr_t>dl.data + dl.byte_offset
-    if address >= LARGEST_OFFSET:
-        return False
-    return address == <uintptr_t>call_method(storage_offset, array) * (dl.dtype.bits * dl.dtype.lanes // 8)
-
-
-cdef bint holds(object storage, Tensor tensor) except -1:
-    cdef uintptr_t start = call_method(storage_start, storage)
+cdef inline bint may_be_traced() except -1:
     return (
-        start != 0
-        and start <= <uintptr_t>first_byte(tensor)
-        and <uintptr_t>end_byte(tensor) <= start + <uintptr_t>call_method(storage_bytes, storage)
+        ask(count_dispatch_modes) is not NO_MODES
+        or dispatch_state.get("_is_in_torch_dispatch_mode") is not False
+        or ask(is_jit_tracing) is not False
+    )
+
+
+cdef inline bint is_narrow_integer(object array, Tensor tensor) except -1:
+    """torch exports int1 to uint7 as if they were whole bytes."""
+    if tensor.dl.dtype.bits != 8 or tensor.dl.dtype.code not in (kDLInt, kDLUInt):
+        return False
+    dtype = read_attribute(dtype_of, array)
+    return dtype is not UINT8 and dtype is not INT8
+
+
+cdef object moved(Tensor tensor):
+    return BufferError(
+        f"torch has moved or freed the memory of this Tensor ({summary(tensor)}), as resize_() does; "
+        "call from_dlpack on the torch tensor again"
     )
 
 
@@ -85,15 +99,19 @@ cdef class TorchAdapter(ExchangeAdapter):
         self.bump_versions = torch_checks.version_bumper()
 
     def owns(self, cls):
-        return issubclass(cls, TorchTensor)
+        return issubclass(cls, TorchTensor | torch.fx.Proxy)
 
     cpdef Tensor read(self, object array, object consumer):
         cdef Tensor tensor
         cdef bint subclass = type(array) is not TorchTensor and type(array) is not Parameter
+        cdef bint intact
+        if may_be_traced():
+            torch_checks.check_not_traced()
         if subclass:
             torch_checks.check_subclass(array)
         try:
             tensor = self.describe(array)
+            intact = attach_storage(tensor)
         except Exception as error:
             raise torch_checks.explain(array, error) from None
         if call_method(is_neg, array) or (tensor.dtype.dl.code == kDLComplex and call_method(is_conj, array)):
@@ -101,8 +119,14 @@ cdef class TorchAdapter(ExchangeAdapter):
                 "this tensor is lazily negated or conjugated, so its memory holds other values; "
                 "pass copy=None, or call .resolve_conj().resolve_neg()"
             )
-        if tensor.extent.size and is_freed(array, &tensor.dl):
-            raise BufferError(f"the storage of this tensor ({summary(tensor)}) was freed")
+        if not intact:
+            raise BufferError(
+                f"the storage of this tensor ({summary(tensor)}) was freed or shrunk; resize it back, and refill it"
+            )
+        if is_narrow_integer(array, tensor):
+            raise BufferError(
+                f"torch defines no values for {array.dtype}; pass x.view(torch.uint8) for its bytes"
+            )
         if in_dual_level():
             torch_checks.check_not_dual(array)
         if subclass:
@@ -124,17 +148,23 @@ cdef class TorchAdapter(ExchangeAdapter):
         return tensor
 
     cpdef object materialize(self, object array):
-        if array.layout == torch.strided and (array.is_neg() or array.is_conj()):
+        if isinstance(array, TorchTensor) and array.layout == torch.strided and (array.is_neg() or array.is_conj()):
             return array.resolve_conj().resolve_neg()
         return None
 
     cpdef object build(self, Tensor tensor):
-        if self.api == NULL:
-            return torch.from_dlpack(export_capsule(&tensor.dl, 0, tensor, False))
         cdef void* built = NULL
-        self.api.managed_tensor_to_py_object_no_sync(export_versioned(&tensor.dl, 0, tensor.owner), &built)
-        array = <object>built
-        Py_DECREF(array)  # the table's reference
+        cdef bint returning = type(tensor.owner) is Lease
+        if returning and type((<Lease>tensor.owner).owner) is Lease:
+            tensor.owner = (<Lease>tensor.owner).owner
+        if self.api == NULL:
+            array = torch.from_dlpack(export_capsule(&tensor.dl, 0, tensor.owner, False))
+        else:
+            self.api.managed_tensor_to_py_object_no_sync(export_versioned(&tensor.dl, 0, tensor.owner), &built)
+            array = <object>built
+            Py_DECREF(array)  # the table's reference
+        if returning and tensor.extent.size:
+            note_lender(call_method(untyped_storage, array), on_host(tensor.dl.device), <Lease>tensor.owner)
         return array
 
     def using_stream(self, stream, device_id):
@@ -169,28 +199,13 @@ cdef class TorchAdapter(ExchangeAdapter):
         return 0
 
     cdef int verify(self, Tensor tensor) except -1:
-        if tensor.extent.size and tensor.storage is not None and not holds(tensor.storage, tensor):
-            raise BufferError(
-                f"torch has moved or freed the memory of this Tensor ({summary(tensor)}), as resize_() does; "
-                "call from_dlpack on the torch tensor again"
-            )
+        if tensor.extent.size and tensor.storage is not None and not is_in_place(tensor):
+            raise moved(tensor)
         return 0
 
     cdef int pin(self, Tensor tensor) except -1:
-        if not (tensor.extent.size and on_host(tensor.dl.device) and call_method(is_resizable, tensor.storage)):
-            return 0
-        self.verify(tensor)
-        # Only .numpy() marks a storage as fixed in size.
-        array = tensor.origin
-        if not (
-            type(array) is TorchTensor
-            and untyped_storage(array) is tensor.storage
-            and tensor.dtype.name in NUMPY_DTYPES
-            and array.dtype is DTYPES[tensor.dtype.name]
-            and not read_attribute(requires_grad, array)
-        ):
-            array = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.storage)
-        as_numpy(array)
+        if tensor.extent.size and tensor.storage is not None and not lease(tensor):
+            raise moved(tensor)
         return 0
 
     cdef bint is_current(self, int device_id) except -1:

@@ -1,5 +1,6 @@
 """The torch adapter's slow paths: why a tensor is refused, and which private entry points work."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,64 @@ from torch.autograd import forward_ad
 from dlbridge._lookup import adapter_of
 from dlbridge._tensor import Tensor
 
+_JIT: Any = torch.jit
+_AS_CUSTOM_OP = "move the dlbridge calls into a torch.library.custom_op, which is recorded as one step"
+_WHOLE_BATCH = "call dlbridge on the whole batch, or in a loop"
+# By the name of torch's test for a transform's tensors: the transform, and the way out.
+_TRANSFORMS = {
+    "is_batchedtensor": ("torch.vmap", _WHOLE_BATCH),
+    "is_legacy_batchedtensor": ("vectorize=True or is_grads_batched=True", "take the gradients one by one"),
+    "is_gradtrackingtensor": (
+        "torch.func.grad, vjp, jvp or a Jacobian",
+        "differentiate with torch.autograd.grad or .backward()",
+    ),
+    "is_functionaltensor": ("torch.func.functionalize", _AS_CUSTOM_OP),
+}
+
+
+def _transform_refusal(array: torch.Tensor) -> str | None:
+    for name, (transform, way_out) in _TRANSFORMS.items():
+        test = getattr(getattr(torch._C, "_functorch", None), name, None)
+        if test is not None and test(array):
+            return f"under {transform} a tensor has no memory of its own; {way_out}"
+    return None
+
+
+def tracer_queries() -> tuple[Callable[[], object], Callable[[], object], dict[str, Any]]:
+    """Whether torch.jit.trace runs, how many dispatch modes this thread has, and the globals that tell of the
+    modes that come before dispatch. Where one is missing, every call goes on to check_not_traced."""
+    return (
+        getattr(torch._C, "_is_tracing", _JIT.is_tracing),
+        getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1),
+        getattr(sys.modules.get("torch.utils._python_dispatch"), "__dict__", {}),
+    )
+
+
+def _recording_tracer() -> str | None:
+    if _JIT.is_tracing():
+        return "torch.jit.trace"
+    # Nothing records without this module, which is slow to import.
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    find_mode = getattr(proxies, "get_proxy_mode", None) or getattr(proxies, "get_innermost_proxy_mode", None)
+    if find_mode is None or find_mode() is None:
+        return None
+    return "torch.export" if getattr(torch.compiler, "is_exporting", bool)() else "make_fx"
+
+
+def check_not_traced() -> None:
+    """Modes that only watch are let be. Inside a custom op, torch has paused the ones that record."""
+    if tracer := _recording_tracer():
+        raise BufferError(
+            f"{tracer} cannot see what dlbridge does with a tensor, and would record the result as a "
+            f"constant; {_AS_CUSTOM_OP}"
+        )
+
 
 def explain(array: torch.Tensor, error: Exception) -> BufferError:
     """Turn a failed export, whose text is a C++ backtrace, into one line."""
-    if array.is_nested:
+    if transformed := _transform_refusal(array):
+        cause = transformed
+    elif array.is_nested:
         cause = "a nested tensor is several arrays; pass each of .unbind()"
     elif array.layout != torch.strided:
         cause = f"a {array.layout} tensor is not one strided block; pass .to_dense()"
@@ -29,6 +84,8 @@ def explain(array: torch.Tensor, error: Exception) -> BufferError:
 
 
 def check_subclass(array: torch.Tensor) -> None:
+    if issubclass(type(array), torch.fx.Proxy):
+        raise BufferError(f"under torch.fx.symbolic_trace a tensor has no memory; {_AS_CUSTOM_OP}")
     if not issubclass(type(array), torch.Tensor):
         raise TypeError(f"expected a torch tensor, got {type(array).__name__}")
     if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:

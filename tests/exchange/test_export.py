@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from dlpack_structs import CPU, CUDA, IS_COPIED, READ_ONLY, Contents, contents, struct_in
+from fresh_interpreter import run_script
 from matrix_cases import LAYOUTS, STANDARD, sample
 
 import dlbridge as db
@@ -104,9 +105,61 @@ def test_buffer_requests_are_answered_as_numpy_does(layout):
 
 def test_standard_library_reads_and_writes_torch_memory():
     x = torch.zeros(2, 2, dtype=torch.uint8)
-    io.BytesIO(b"abcd").readinto(db.from_dlpack(x))
+    io.BytesIO(b"abcd").readinto(memoryview(db.from_dlpack(x)))
     assert x.tolist() == [[97, 98], [99, 100]]
     assert hashlib.sha1(db.from_dlpack(x)).digest() == hashlib.sha1(b"abcd").digest()
+
+
+@pytest.mark.parametrize("writeable", [True, False])
+@pytest.mark.parametrize("dtype", ["float64", "float32", "int32", "uint8"])
+def test_torch_asarray_cannot_misread_the_bytes(dtype, writeable):
+    values = np.array([[1, 2, 3, 4]], dtype)
+    values.flags.writeable = writeable
+    tensor = db.from_dlpack(values)
+    with pytest.raises(RuntimeError, match="could not retrieve buffer"):
+        torch.asarray(tensor)
+    assert db.convert(tensor, "torch", copy=None).tolist() == [[1, 2, 3, 4]]
+    file = io.BytesIO()
+    file.write(tensor)
+    assert file.getvalue() == values.tobytes()
+
+
+@pytest.mark.parametrize(
+    "constructor", ["numpy.asarray", "numpy.array", "jax.numpy.asarray", "tensorflow.convert_to_tensor"]
+)
+def test_other_constructors_read_the_values(values, constructor):
+    module, _, name = constructor.rpartition(".")
+    array = getattr(pytest.importorskip(module), name)(db.from_dlpack(values.T))
+    np.testing.assert_array_equal(np.asarray(array), values.T, strict=True)
+
+
+def test_torch_from_dlpack_is_refused_negative_strides():
+    run_script("""
+        import numpy as np, pytest, torch
+        import dlbridge as db
+
+        backwards = db.from_dlpack(np.arange(3))[::-1]
+        with pytest.raises(BufferError, match=r"negative strides.*to_torch\\(x, copy=None\\)"):
+            torch.from_dlpack(backwards)
+        copies = db.to_torch(backwards, copy=None), torch.from_dlpack(backwards, copy=True)
+        for array in (*copies, np.from_dlpack(backwards)):
+            assert array.tolist() == [2, 1, 0]
+    """)
+
+
+def test_torch_from_dlpack_is_refused_read_only_memory():
+    tensor = db.from_dlpack(b"abc")
+    with pytest.raises(BufferError, match=r"read-only.*copy=None.*allow_readonly=True"):
+        torch.from_dlpack(tensor)
+    torch.from_dlpack(tensor, copy=True).zero_()
+    assert np.from_dlpack(tensor).tobytes() == b"abc"
+
+
+def test_cuda_array_interface_is_refused_negative_strides(cuda, values):
+    backwards = db.from_dlpack(cuda.torch(values))[::-1]
+    with pytest.raises(BufferError, match=r"negative strides.*to_cupy"):
+        _ = backwards.__cuda_array_interface__
+    np.testing.assert_array_equal(cuda.read(db.to_cupy(backwards)), values[::-1])
 
 
 def test_dtype_that_has_no_buffer_format():

@@ -34,14 +34,14 @@ def bytes_in_use():
     return heap.uordblks + heap.hblkhd + 16 * sys.getallocatedblocks()
 
 
-def assert_flat(exchange, source, count=MILLION):
+def assert_flat(exchange, source, count=MILLION, slack=1):
     def repeat(times):
         collections.deque(map(exchange, itertools.repeat(source, times)), maxlen=0)
 
     repeat(1000)
     before, references = bytes_in_use(), sys.getrefcount(source)
     repeat(count)
-    assert bytes_in_use() - before < count  # the smallest leak is 16 times that
+    assert bytes_in_use() - before < slack * count  # the smallest leak is 16 bytes a pass
     assert abs(sys.getrefcount(source) - references) < 1000  # JAX lets go in batches
 
 
@@ -100,6 +100,57 @@ def test_to_and_from_tensorflow(tf):
 
 def test_between_torch_and_cupy(cuda):
     assert_flat(lambda x: db.to_torch(db.to_cupy(x)), cuda.torch(floats(4)))
+
+
+def assert_flat_loop(round_trip, start, count=20_000):
+    """Each pass converts the result of the one before."""
+    current, address = [round_trip(start)], db.from_dlpack(start).data_ptr
+
+    def step(_):
+        current[0] = round_trip(current[0])
+
+    assert_flat(step, start, count, slack=8)
+    assert db.from_dlpack(current[0]).data_ptr == address
+
+
+ROUND_TRIPS = {
+    "numpy, torch": lambda x: db.to_numpy(db.to_torch(x)),
+    "torch, numpy": lambda x: db.to_torch(db.to_numpy(x)),
+    "views": lambda x: db.to_numpy(db.to_torch(x)[:].T)[:].T,
+    "bfloat16": lambda x: db.to_numpy(db.to_torch(x).view(torch.bfloat16)),
+    "torch, Tensor": lambda x: db.to_torch(db.from_dlpack(x)),
+    "numpy, Tensor": lambda x: db.to_numpy(db.from_dlpack(x)),
+    "all three": lambda x: db.from_dlpack(db.to_numpy(db.from_dlpack(db.to_torch(x)))),
+    "asarray": lambda x: np.asarray(db.from_dlpack(x)),
+    "capsule": lambda x: db.from_dlpack(db.from_dlpack(x).__dlpack__()),
+    "wrap": db.wrap(lambda x: x, "torch"),
+}
+
+
+@pytest.mark.parametrize("route", ROUND_TRIPS)
+def test_loop_of_round_trips(route):
+    assert_flat_loop(ROUND_TRIPS[route], floats(2, 2))
+
+
+@pytest.mark.parametrize("home", ["numpy", "torch"])
+@pytest.mark.parametrize("framework", ["jax", "tensorflow"])
+def test_loop_through_an_immutable_framework(framework, home):
+    pytest.importorskip(framework)
+    assert_flat_loop(lambda x: db.convert(db.convert(x, framework), home, allow_readonly=True), floats(4))
+
+
+@pytest.mark.parametrize(
+    "round_trip",
+    [lambda x: db.to_cupy(db.to_torch(x)), lambda x: db.to_cupy(db.from_dlpack(x))],
+    ids=["torch", "Tensor"],
+)
+def test_loop_on_one_stream(cuda, round_trip):
+    assert_flat_loop(round_trip, cuda.cupy(floats(4)))
+
+
+def test_the_measure_sees_a_chain():
+    with pytest.raises(AssertionError):
+        assert_flat_loop(lambda x: np.from_dlpack(x), floats(4), 2000)
 
 
 def test_the_measure_sees_the_smallest_leak():

@@ -127,6 +127,19 @@ def test_pillow(mode):
     assert not view.flags.writeable
 
 
+def test_no_write_goes_to_the_copy_that_pillow_makes():
+    image = pytest.importorskip("PIL.Image").new("L", (2, 2))
+    for write in (
+        lambda: db.add(image, 1, out=image),
+        lambda: db.from_dlpack(image).__setitem__(0, 1),
+        lambda: db.to_numpy(image).fill(1),
+        lambda: db.to_torch(image),
+        lambda: db.require(image, writable=True),
+    ):
+        with pytest.raises((BufferError, ValueError), match="read-only"):
+            write()
+
+
 def test_pillow_stores_true_as_255():
     image = pytest.importorskip("PIL.Image").new("1", (2, 1), 255)
     with pytest.raises(BufferError, match="copy=None"):

@@ -1,5 +1,6 @@
 """State that a torch tensor has and its memory does not show."""
 
+import contextlib
 import gc
 import warnings
 import weakref
@@ -105,15 +106,53 @@ def test_refused_in_one_line(share, kind, copy):
     assert "\n" not in str(refusal.value)
 
 
-def test_shrunk_storage_is_refused(share):
-    with pytest.raises(BufferError, match=r"freed|shrunk"):
-        share(with_storage_of(8, torch.ones(1 << 16)))
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[-2:], lambda x: x[::1000], lambda x: x[5]])
+@pytest.mark.parametrize("nbytes", [0, 16])
+@pytest.mark.parametrize(
+    "use",
+    [
+        db.to_numpy,
+        db.from_dlpack,
+        db.require,
+        db.sum,
+        lambda x: db.to_numpy(x, copy=True),
+        lambda x: db.add(1, np.ones(x.shape, np.float32), out=x),
+        db.fuse(lambda x: x * 2 + 1),
+        db.wrap(np.sum, "numpy"),
+    ],
+)
+def test_shrunk_storage_is_refused(use, nbytes, view):
+    x = view(torch.ones(1 << 16))
+    with pytest.raises(BufferError, match="freed"):
+        use(with_storage_of(nbytes, x))
+    use(with_storage_of(4 << 16, x).fill_(1))
 
 
-@pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad, torch.func.functionalize])
-def test_argument_of_a_function_transform(share, transform):
-    with pytest.raises(BufferError, match="plain"):
-        transform(share)(torch.ones(2, 3))
+def test_what_is_left_of_a_shrunk_storage_is_shared(share):
+    assert share(with_storage_of(16, torch.arange(1000.0)[:4])).tolist() == [0, 1, 2, 3]
+
+
+def test_shape_left_by_a_refused_resize(share):
+    x = torch.ones(4)
+    _shared = share(x)
+    with contextlib.suppress(RuntimeError):
+        x.resize_(1 << 16)
+    if x.numel() == 4:
+        pytest.skip("this torch keeps the old shape")
+    with pytest.raises(BufferError, match="shrunk"):
+        share(x)
+
+
+NARROW_INTEGERS = [getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in range(1, 8)]
+
+
+@pytest.mark.parametrize("dtype", NARROW_INTEGERS, ids=str)
+def test_integers_narrower_than_their_byte(share, dtype):
+    x = torch.tensor([1, 0], dtype=torch.uint8).view(dtype)
+    for use in (share, lambda x: share(x, copy=True), db.negative):
+        with pytest.raises(BufferError, match=rf"{dtype}; pass x.view\(torch.uint8\)"):
+            use(x)
+    assert share(x.view(torch.uint8)).tolist() == [1, 0]
 
 
 @pytest.mark.parametrize(("lazy", "values"), [(torch.conj, [1 - 2j]), (lambda z: z.conj().imag, [-2])])

@@ -1,0 +1,65 @@
+"""Moving a torch storage as torch would, but without freeing its old block."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+_BY_DESCRIPTOR, _BY_NAME = "_share_fd_cpu_", "_share_filename_cpu_"
+
+
+@contextmanager
+def outside_transforms() -> Iterator[None]:
+    """torch's operators give plain tensors here, whatever mode or transform the caller is under."""
+    with ExitStack() as stack:
+        for name in ("DisableTorchFunction", "_DisableFuncTorch", "_DisableTorchDispatch"):
+            if hasattr(torch._C, name):
+                stack.enter_context(getattr(torch._C, name)())
+        yield
+
+
+def with_dispatch_modes() -> AbstractContextManager[Any]:
+    """Dispatch modes are heard here, also inside `outside_transforms` or the caller's own `no_dispatch`."""
+    private: Any = torch._C
+    guard: AbstractContextManager[Any] = private._SetExcludeDispatchKeyGuard(
+        private.DispatchKey.Python, False
+    )
+    return guard
+
+
+def sharing_method() -> str:
+    """The storage's method that `share_memory_()` would call."""
+    strategy = torch.multiprocessing.get_sharing_strategy()  # type: ignore[no-untyped-call]
+    return _BY_NAME if strategy == "file_system" else _BY_DESCRIPTOR
+
+
+def would_move(storage: Any, method: str) -> bool:
+    """Memory that is shared in one way still moves to be shared in the other."""
+    if not storage.is_shared():
+        return True
+    try:
+        storage._get_shared_fd()
+    except RuntimeError:
+        return method == _BY_DESCRIPTOR
+    return method == _BY_NAME
+
+
+def shared_copy(storage: Any, method: str) -> Any:
+    allocate = storage._new_using_fd_cpu if method == _BY_DESCRIPTOR else storage._new_using_filename_cpu
+    with outside_transforms():
+        return allocate(storage.nbytes()).copy_(storage)
+
+
+def resize_fixed(storage: Any, size: int) -> None:
+    """Resize a storage that dlbridge marked as fixed. The mark leaves with the old block."""
+    if storage.resizable() or not CAN_SWAP:
+        torch.UntypedStorage.resize_(storage, size)
+        return
+    with outside_transforms():
+        old, new = (type(storage)(nbytes, device=storage.device) for nbytes in (0, size))
+        if kept := min(size, storage.nbytes()):
+            new[:kept].copy_(storage[:kept])
+    storage._swap_data_ptr_(old)  # in two steps, as sizes may differ only if one is zero
+    storage._swap_data_ptr_(new)
