@@ -17,6 +17,38 @@ def _read_only(view):
     return adapter_named("numpy").read(view, None)
 
 
+def _is_value(kind: object) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+
+
+def _way_out(kind: object) -> str:
+    """One step from an array `x` of this type toward plain numbers. It suits a chunked array too."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return "`x.cast(x.type.storage_type)`"
+    if pa.types.is_fixed_size_list(kind):
+        return f"`pyarrow.compute.list_flatten(x)`, and reshape the result to (-1, {kind.list_size})"
+    if pa.types.is_dictionary(kind):
+        return "`x.cast(x.type.value_type)`"
+    if pa.types.is_run_end_encoded(kind):
+        return "`pyarrow.compute.run_end_decode(x)`"
+    if pa.types.is_struct(kind) or pa.types.is_union(kind):
+        return "one field at a time, as in `pyarrow.compute.struct_field(x, 0)`"
+    if pa.types.is_nested(kind) and not pa.types.is_map(kind):
+        return "the items of all its lists, `pyarrow.compute.list_flatten(x)`"
+    if pa.types.is_temporal(kind) and not pa.types.is_interval(kind):
+        return f"its counts of units, `x.cast('int{kind.bit_width}')`"
+    if pa.types.is_decimal(kind):
+        return "`x.cast('float64')`"
+    if kind in (pa.string(), pa.large_string()):
+        return "`x.cast('float64')` if the texts are numbers"
+    return "an array that you make from x.to_pylist()"
+
+
+def _refusal(kind: object, nulls: int) -> BufferError:
+    has_nulls = f"has {nulls} nulls and " if nulls else ""
+    return BufferError(f"this Arrow array of {kind} {has_nulls}is not a plain number array; pass {_way_out(kind)}")
+
+
 @cython.final
 cdef class ArrowAdapter(Adapter):
     cdef bint versioned
@@ -43,20 +75,26 @@ cdef class ArrowAdapter(Adapter):
         if isinstance(array, pa.Tensor):
             return _read_only(array.to_numpy())
         if isinstance(array, pa.ChunkedArray):
+            if array.num_chunks != 1 and not (_is_value(array.type) or isinstance(array.type, pa.FixedShapeTensorType)):
+                raise _refusal(array.type, array.null_count)
             if array.num_chunks != 1:
                 raise BufferError(f"this array is in {array.num_chunks} chunks; pass copy=None to join them")
             return self.read(array.chunk(0), consumer)
         tensors = isinstance(array, pa.FixedShapeTensorArray) and not array.null_count
         values = array.storage.flatten() if tensors else array
-        if values.null_count:
-            raise BufferError(f"this Arrow array has {values.null_count} nulls; fill or drop them first")
-        if isinstance(values, _NUMBERS):
+        if values.null_count and not tensors and _is_value(array.type):
+            raise BufferError(
+                f"this Arrow array has {array.null_count} nulls; pass `x.drop_null()`, or x.fill_null(value)"
+            )
+        if isinstance(values, _NUMBERS) and not values.null_count:
             return _read_only(array.to_numpy_ndarray())
         if isinstance(array, pa.BooleanArray):
             raise BufferError("Arrow packs booleans into bits; pass copy=None to unpack them")
-        raise BufferError(f"Arrow type {array.type} is not a plain number; cast the array first")
+        raise _refusal(array.type, values.null_count)
 
     cpdef object materialize(self, object array):
         if pa.types.is_boolean(array.type) and not array.null_count:
             return array.to_numpy(zero_copy_only=False)
-        return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else None
+        if not isinstance(array, pa.ChunkedArray) or array.num_chunks == 1:
+            return None
+        return array.combine_chunks()
