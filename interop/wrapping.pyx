@@ -34,6 +34,8 @@ cdef bint needs_gradient(object array) except -1:
             "JAX's transforms would ignore the backward of this wrapped function; call it outside jit and grad, "
             "or drop backward= and give the function itself a rule with jax.custom_vjp"
         )
+    if name == "tensorflow" and (array.dtype.is_floating or array.dtype.is_complex):
+        read_operand(array, False)  # a TensorFlow function gets it unread, and a trace or tape would ignore backward
     return name == "torch" and array.requires_grad and read_operand(array, True).needs_gradient
 
 

@@ -136,6 +136,14 @@ def test_jaxs_transforms_never_ignore_backward():
     assert jax.grad(db.wrap(ruled, "jax"))(1.2) == 1
 
 
+def test_tensorflows_traces_never_ignore_backward():
+    tf = pytest.importorskip("tensorflow")
+    rounded, x = db.wrap(tf.round, "tensorflow", lambda grad, x: grad), tf.constant(1.2)
+    with pytest.raises(BufferError, match=r"outside tf\.function"):
+        tf.function(lambda x: rounded(x), autograph=False)(x)
+    assert rounded(x) == 1
+
+
 def square_in_place(x):
     x *= x
     return x + 0
