@@ -18,6 +18,9 @@ cdef class Adapter(Source):
     cpdef Tensor adopt(self, object capsule, object stream=*)
     cpdef Tensor from_buffer(self, object exporter)
     cpdef object capsule(self, Tensor tensor)
+    cdef tuple ask_for_default_stream(self, object array, int device_id)
+    cdef Tensor borrow(self, Tensor tensor)
+    cdef int check_operand(self, object array) except -1
     cdef Tensor settle(self, Tensor tensor, Stream stream)
 
 

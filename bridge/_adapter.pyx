@@ -9,20 +9,24 @@ from dlbridge._capsule cimport Managed, adopt_capsule, adopt_versioned, export_c
 from dlbridge._device cimport as_device, device_from_dlpack, on_cuda
 from dlbridge._driver cimport Handle
 from dlbridge._dtype cimport DType, dtype_from_numpy
+from dlbridge._intake cimport pass_to_default_stream, put_back, take_intake
 from dlbridge._layout cimport Layout, fill_row_major
-from dlbridge._release cimport lend
-from dlbridge._streams cimport Stream, as_stream, handle_of, new_stream
+from dlbridge._streams cimport Stream, as_stream, block_host, handle_of, new_stream, order
 from dlbridge._tensor cimport (
-    Source, Tensor, export_flags, new_tensor, seal, seal_byte_strides, tensor_from_layout, tensor_from_managed,
+    Source, Tensor, export_flags, hand_over, hold_behind, new_tensor, seal, seal_byte_strides, stream_of,
+    tensor_from_layout, tensor_from_managed,
 )
 from dlbridge.dlpack cimport (
     DLPACK_FLAG_BITMASK_IS_COPIED, DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION, DLDevice,
-    DLManagedTensorVersioned, DLPackExchangeAPI, DLPackExchangeAPIHeader, kDLCPU, kDLCUDA,
+    DLManagedTensorVersioned, DLPackExchangeAPI, DLPackExchangeAPIHeader, kDLCPU, kDLCUDA, kDLCUDAManaged,
 )
 
 import contextlib
 
 import numpy
+
+from dlbridge import registry
+from dlbridge.errors import CudaError
 
 # The keywords that a producer's __dlpack__ understands.
 cdef enum:
@@ -66,19 +70,22 @@ cdef class Adapter(Source):
     cpdef Tensor read(self, object array, object consumer):
         """Describe an array, with no copy. An override passes `consumer` on to this method as it is."""
         cdef Stream stream = _streams.LEGACY
-        cdef DLDevice device
+        cdef DLDevice device = DLDevice(kDLCPU, 0)
         if self.has_streams:
             consumer = self
-        if consumer is not None and hasattr(array, "__dlpack_device__"):
-            device = as_device(tuple(array.__dlpack_device__())).dl
-            if on_cuda(device) and type(consumer) is Stream:
-                stream = consumer
-            elif on_cuda(device):
-                stream = (<Source?>consumer).stream_on(device.device_id)
-        handle = None
+        try:
+            device.device_type, device.device_id = array.__dlpack_device__()
+        except (AttributeError, NotImplementedError):
+            pass  # then it is asked with no stream
+        if on_cuda(device) and consumer is not None:
+            stream = consumer if type(consumer) is Stream else (<Source?>consumer).stream_on(device.device_id)
         if stream is not _streams.LEGACY:
             handle = -1 if stream is _streams.UNORDERED else handle_of(stream)
-        capsule, dialect = negotiate(array, handle, self.dialects)
+            capsule, dialect = negotiate(array, handle, self.dialects)
+        elif on_cuda(device) and not self.has_streams and type(consumer) is not Stream:
+            capsule, dialect = self.ask_for_default_stream(array, device.device_id)
+        else:
+            capsule, dialect = negotiate(array, None, self.dialects)
         cdef Tensor tensor = tensor_over(self, array, adopt_capsule(capsule))
         return self.settle(tensor, _streams.LEGACY if dialect == NO_KEYWORDS else stream)
 
@@ -160,12 +167,45 @@ cdef class Adapter(Source):
         """For `build`: a capsule of the version that the framework takes, with no further checks or waits."""
         return export_capsule(&tensor.dl, export_flags(tensor), tensor, self.accepts.versioned)
 
+    cdef tuple ask_for_default_stream(self, object array, int device_id):
+        """negotiate(), without ending a graph capture that the producer may have under way."""
+        try:
+            intake = take_intake(type(array).__name__, device_id)
+        except (CudaError, ValueError):  # no such GPU here, so no capture either
+            return negotiate(array, None, self.dialects)
+        try:
+            try:
+                answer = negotiate(array, handle_of(intake), self.dialects)
+            except (BufferError, AssertionError):
+                answer = None
+            pass_to_default_stream(intake, type(array).__name__, device_id)
+        finally:
+            put_back(intake, device_id)
+        if answer is None or (answer[1] == NO_KEYWORDS and self.dialects.get(type(array)) != NO_KEYWORDS):
+            return negotiate(array, None, self.dialects)  # some producers know the default stream only
+        return answer
+
+    cdef Tensor borrow(self, Tensor tensor):
+        """hand_over(), for a framework without `has_streams`. One that names none works on the default stream."""
+        cdef Stream stream = as_stream(self.current_stream(tensor.dl.device.device_id))
+        if stream is None:
+            block_host(stream_of(tensor), tensor.dl.device.device_id, f"{self.name} takes no stream")
+        return hand_over(tensor, _streams.LEGACY if stream is None else stream)
+
+    cdef int check_operand(self, object array) except -1:
+        """Raise if an op may not copy by itself what `read` refused."""
+        return 0
+
     cdef Tensor settle(self, Tensor tensor, Stream stream):
         """Finish a Tensor that was just imported and is ready on `stream`."""
+        cdef int stated_id = tensor.dl.device.device_id
         tensor.readonly = tensor.readonly or self.immutable
+        place_managed_memory(tensor)
         if on_cuda(tensor.dl.device) and not self.has_streams and stream is not _streams.UNORDERED:
-            tensor.fixed_stream = stream
-            tensor.owner = lend(tensor.owner, None, stream, tensor.dl.device.device_id)
+            if tensor.dl.device.device_id != stated_id:  # `stream` is another GPU's
+                order(stream, stated_id, _streams.LEGACY, tensor.dl.device.device_id, "managed memory")
+                stream = _streams.LEGACY
+            hold_behind(tensor, stream)
         return tensor
 
     cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream):
@@ -177,6 +217,14 @@ cdef class Adapter(Source):
             raise ValueError(f"the {self.name} adapter was asked for {layout} and allocated {tensor}")
         tensor.origin = array
         return tensor
+
+
+cdef int place_managed_memory(Tensor tensor) except -1:
+    """DLPack numbers all managed memory 0, but the work on it is queued on the GPU that it came from."""
+    if tensor.dl.device.device_type == kDLCUDAManaged and tensor.dl.device.device_id == 0 and tensor.extent.size:
+        with contextlib.suppress(CudaError):
+            tensor.dl.device.device_id = registry.services["driver"].locate(<uintptr_t>tensor.dl.data).index
+    return 0
 
 
 cdef DType parse_format(object view):
@@ -252,7 +300,9 @@ cdef class ExchangeAdapter(Adapter):
             raise refusal(array, error) from error
         if managed == NULL:
             raise refusal(array, "its C exchange API exported nothing")
-        return tensor_over(self, array, adopt_versioned(managed))
+        cdef Tensor tensor = tensor_over(self, array, adopt_versioned(managed))
+        place_managed_memory(tensor)
+        return tensor
 
     cdef Stream stream_on(self, int device_id):
         cdef void* handle = NULL

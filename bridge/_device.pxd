@@ -30,5 +30,5 @@ cdef inline bint same_place(DLDevice device, DLDevice wanted) noexcept:
     if wanted.device_type == kDLCPU:
         return on_host(device)
     if device.device_type == wanted.device_type or (wanted.device_type == kDLCUDA and on_cuda(device)):
-        return wanted.device_id == ANY_INDEX or wanted.device_id == device.device_id
+        return wanted.device_id in (ANY_INDEX, device.device_id) or wanted.device_type == kDLCUDAManaged
     return False

@@ -13,6 +13,7 @@ TYPE_NAMES = {
 cdef dict TYPE_CODES = {name: code for code, name in TYPE_NAMES.items()} | {"gpu": 2}
 cdef dict by_fields = {}
 cdef dict by_text = {}
+translators = {}  # by framework: what it means by a name like "/GPU:0", where its numbers are not CUDA's
 
 
 @cython.final
@@ -61,7 +62,13 @@ cdef Device device_from_dlpack(DLDevice dl):
 
 
 cdef Device parse(str text):
-    cdef Device device = by_text.get(text)
+    cdef Device device
+    if text.startswith("/"):
+        for translate in translators.values():
+            device = translate(text)
+            if device is not None:
+                return device
+    device = by_text.get(text)
     if device is not None:
         return device
     name, colon, number = text.strip().lower().rpartition("device:")[2].lstrip("/").partition(":")

@@ -2,6 +2,7 @@ from libc.stdint cimport uint64_t, uintptr_t
 
 cdef enum:
     MAX_DEVICES = 64
+    CUDA_ERROR_OUT_OF_MEMORY = 2
     CUDA_ERROR_NOT_READY = 600
     CUDA_ERROR_STREAM_CAPTURE_IMPLICIT = 906
 
@@ -20,6 +21,7 @@ ctypedef struct Driver:
     int (*cuEventCreate)(Handle*, unsigned int) noexcept nogil
     int (*cuEventRecord)(Handle, Handle) noexcept nogil
     int (*cuEventQuery)(Handle) noexcept nogil
+    int (*cuEventSynchronize)(Handle) noexcept nogil
     int (*cuStreamWaitEvent)(Handle, Handle, unsigned int) noexcept nogil
     int (*cuStreamSynchronize)(Handle) noexcept nogil
     int (*cuStreamGetCaptureInfo_v2)(Handle, int*, uint64_t*, void*, void*, void*) noexcept nogil

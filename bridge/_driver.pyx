@@ -9,13 +9,12 @@ from dlbridge.errors import CudaError, CudaOutOfMemoryError
 ENTRY_POINTS = (
     "cuInit", "cuGetErrorName", "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuCtxGetCurrent",
     "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuEventCreate", "cuEventRecord", "cuEventQuery",
-    "cuStreamWaitEvent", "cuStreamSynchronize", "cuStreamGetCaptureInfo_v2",
+    "cuEventSynchronize", "cuStreamWaitEvent", "cuStreamSynchronize", "cuStreamGetCaptureInfo_v2",
     "cuThreadExchangeStreamCaptureMode", "cuMemAllocAsync", "cuMemFreeAsync", "cuMemcpyAsync",
     "cuLaunchKernel",
 )
 cdef enum:
     CAPTURE_MODE_RELAXED = 2
-    CUDA_ERROR_OUT_OF_MEMORY = 2
     CUDA_ERROR_NOT_INITIALIZED = 3
     CUDA_ERROR_INVALID_DEVICE = 101
 

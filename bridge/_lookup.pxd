@@ -56,4 +56,5 @@ cdef inline Tensor read_operand(object array, bint may_copy):
     except BufferError as refusal:
         if not may_copy:
             raise
+        adapter.check_operand(array)
         return read_materialized(adapter, array, refusal)

@@ -14,6 +14,7 @@ import functools
 import sys
 
 from dlbridge import registry, tracing
+from dlbridge._intake import HiddenCaptureError
 
 cdef enum:
     CACHED_TYPES = 1024  # bounded, as classes made in a loop would otherwise never be freed
@@ -139,7 +140,7 @@ def adapter_of(array):
 
 cdef Tensor read_materialized(Adapter adapter, object array, object refusal):
     """Read a plain copy of an array that was refused, or raise the refusal if no copy helps."""
-    plain = adapter.materialize(array)
+    plain = None if isinstance(refusal, HiddenCaptureError) else adapter.materialize(array)
     if plain is None:
         raise refusal
     cdef Tensor tensor = adapter_for(plain).read(plain, None)

@@ -1,33 +1,24 @@
-"""Letting go of CUDA memory in stream order, without ever blocking the host."""
+"""Letting go of CUDA memory behind the work of whoever borrowed it."""
 
 cimport cython
-from dlbridge cimport _driver
 from dlbridge._driver cimport (
-    CUDA_ERROR_NOT_READY, Handle, Outside, check_status, cuda, load, step_back, step_outside_captures,
+    CUDA_ERROR_NOT_READY, CUDA_ERROR_OUT_OF_MEMORY, Handle, Outside, check_status, cuda, step_back,
+    step_outside_captures,
 )
-from dlbridge._streams cimport Stream, capture_of, handle_of, order, record_event, recycle_event
+from dlbridge._postponed cimport Release, finish_or_postpone, on_reaper_thread, reclaim, watch_collections
+from dlbridge._streams cimport Stream, capture_of, follow_event, handle_of, order, record_event, recycle_event
 
-import gc
+cdef extern from "Python.h":
+    void* PyEval_GetFrame()
 
-from dlbridge.errors import CudaError
-
-postponed = []
-
-
-# Hidden from the cycle collector, which would otherwise clear the owner before its release is ordered.
-@cython.no_gc
-cdef class Release:
-    """What has to happen on the streams before `owner` may be dropped."""
-
-    cdef bint attempt(self) except -1:
-        """True once the owner may go; False to be asked again later."""
-        raise NotImplementedError
+live_loans = 0
+unwrappers = {}
 
 
 @cython.final
 @cython.no_gc
 cdef class OrderedRelease(Release):
-    """The lender's stream waits for the borrower's, so the owner's pool may reuse the memory at once."""
+    """The lender's stream waits for the borrower's. Enough where the memory's pool follows the lender's stream."""
 
     cdef Stream lender
 
@@ -38,15 +29,26 @@ cdef class OrderedRelease(Release):
 @cython.final
 @cython.no_gc
 cdef class HeldRelease(Release):
-    """The lender's stream is unknown, so the owner is held until the borrower's work has finished."""
+    """The pool's stream is unknown, so the owner is held until the borrower's work has finished."""
 
-    cdef Handle event
+    cdef Stream lender  # if there is one, it waits too, so that its later writes are safe
+
+    cdef bint mark_work(self) except -1:
+        if capture_of(self.stream, self.device_id) or (
+            self.lender is not None and capture_of(self.lender, self.device_id)
+        ):
+            # Inside one capture, this wait is what joins the borrower's stream again.
+            if self.lender is not None and order(self.stream, self.device_id, self.lender, self.device_id, "release"):
+                self.lender = None
+            return False
+        self.event = record_event(self.stream, self.device_id)
+        if self.lender is not None:
+            follow_event(self.event, self.stream, self.device_id, self.lender, self.device_id, "release")
+        return True
 
     cdef bint attempt(self) except -1:
-        if self.event == 0:
-            if capture_of(self.stream, self.device_id):
-                return False
-            self.event = record_event(self.stream, self.device_id)
+        if self.event == 0 and not self.mark_work():
+            return False
         cdef Outside outside = step_outside_captures(self.device_id)
         cdef int status = cuda.cuEventQuery(self.event)
         step_back(outside)
@@ -54,6 +56,25 @@ cdef class HeldRelease(Release):
             return False
         check_status(status, "cuEventQuery")
         recycle_event(self.event, self.device_id)
+        return True
+
+
+@cython.final
+@cython.no_gc
+cdef class BlockingRelease(Release):
+    """The borrower shows no stream, so the host waits for its work."""
+
+    cdef object wait_for_borrower
+
+    cdef bint attempt(self) except -1:
+        # A thread with no Python frame is the borrower's own, and its work may need that thread to go on.
+        if PyEval_GetFrame() == NULL and not on_reaper_thread():
+            return False
+        cdef Outside outside = step_outside_captures(self.device_id)
+        try:
+            self.wait_for_borrower()
+        finally:
+            step_back(outside)
         return True
 
 
@@ -82,73 +103,79 @@ cdef class Deallocation(Release):
 cdef class Loan:
     """An owner that runs its release when the last user lets go."""
 
-    cdef Release release
+    def __cinit__(self):
+        global live_loans
+        live_loans += 1
 
     def __dealloc__(self):
-        if self.release is None or not driver_works():
-            return
-        try:
-            if self.release.attempt():
-                return
-        except CudaError:
-            pass  # reported if the retry fails too
-        if retry_on_collection not in gc.callbacks:
-            gc.callbacks.append(retry_on_collection)
-        postponed.append(self.release)
+        global live_loans
+        live_loans -= 1
+        if self.release is not None:
+            finish_or_postpone(self.release)
 
 
-cdef bint driver_works() except -1:
-    """With no driver, or after a fork, this process has no GPU work to wait for."""
-    if not _driver.usable:
-        try:
-            load()
-        except CudaError:
-            return False
-    return True
+cdef Stream loan_stream(object owner):
+    """If the memory is on loan already, the stream whose work its release waits for; else None."""
+    while live_loans and type(owner) in unwrappers:
+        owner = unwrappers[type(owner)](owner)
+    if type(owner) is Loan:
+        return (<Loan>owner).release.stream
+    return <Stream>owner if type(owner) is Stream else None
 
 
-cdef bint still_waiting(Release release) noexcept:
-    # No caller asked for this, so a failure goes to sys.unraisablehook.
-    return driver_works() and not release.attempt()
-
-
-cpdef int retry_postponed(bint every) except -1:
-    """Finish the releases that can be. Unless `every`, stop at the first that cannot."""
-    cdef Py_ssize_t _, position = 0
-    for _ in range(len(postponed)):
-        # Taken out while it runs: an attempt gives up the GIL, and dropping an owner runs arbitrary code.
-        if position >= len(postponed):
-            break
-        release = postponed.pop(position)
-        if still_waiting(release):
-            postponed.insert(position, release)
-            position += 1
-            if not every:
-                break
-    return 0
-
-
-def retry_on_collection(phase, info):
-    if postponed and phase == "stop":
-        retry_postponed(info["generation"] > 0)
-
-
-cdef Loan new_loan(Release release, object owner, Stream stream, int device_id):
-    cdef Loan loan = Loan.__new__(Loan)
-    release.owner = owner
+cdef Release prepare(Release release, object keeper, Stream stream, int device_id):
+    watch_collections()
+    release.owner = keeper
     release.stream = stream
     release.device_id = device_id
+    return release
+
+
+cdef Loan new_loan(Release release):
+    cdef Loan loan = Loan.__new__(Loan)
     loan.release = release
     return loan
 
 
+cdef Release held_release(object keeper, Block block, Stream lender, Stream borrower, int device_id):
+    cdef HeldRelease release = HeldRelease.__new__(HeldRelease)
+    release.lender, release.address, release.nbytes = lender, block.address, block.nbytes
+    return prepare(release, keeper, borrower, device_id)
+
+
 cdef object lend(object owner, Stream lender, Stream borrower, int device_id):
-    """Wrap `owner` so that it outlives the borrower's work. `lender` is None where it is unknown."""
-    if lender is None:
-        return new_loan(HeldRelease.__new__(HeldRelease), owner, borrower, device_id)
+    """Wrap an owner whose memory is not reused before the work on `lender` has finished."""
     cdef OrderedRelease release = OrderedRelease.__new__(OrderedRelease)
     release.lender = lender
-    return new_loan(release, owner, borrower, device_id)
+    return new_loan(prepare(release, owner, borrower, device_id))
+
+
+cdef object lend_and_hold(object owner, object keeper, Block block, Stream lender, Stream borrower, int device_id):
+    """Wrap any owner. `keeper` is the least that keeps its memory. `lender` is None where it is unknown."""
+    cdef Loan loan = new_loan(held_release(keeper, block, lender, borrower, device_id))
+    loan.owner = owner
+    return loan
+
+
+cdef object lend_unseen(object owner, object wait_for_borrower, int device_id):
+    """Wrap any owner, for a borrower that has no stream to show but can be waited for."""
+    cdef BlockingRelease release = BlockingRelease.__new__(BlockingRelease)
+    release.wait_for_borrower = wait_for_borrower
+    return new_loan(prepare(release, owner, None, device_id))
+
+
+cdef int hold(object keeper, Block block, Stream stream, int device_id) except -1:
+    """Keep `keeper` until what is queued on `stream` has finished."""
+    return finish_or_postpone(held_release(keeper, block, None, stream, device_id))
+
+
+cdef int allocate_block(void** block, size_t nbytes, Handle stream, int device_id) except -1:
+    cdef int status
+    cdef Outside outside = step_outside_captures(device_id)
+    with nogil:
+        status = cuda.cuMemAllocAsync(block, nbytes, stream)
+    step_back(outside)
+    return status
 
 
 cdef object allocate_on_stream(size_t nbytes, Stream stream, int device_id, void** data):
@@ -159,12 +186,9 @@ cdef object allocate_on_stream(size_t nbytes, Stream stream, int device_id, void
             "pass out=, or make a torch or CuPy array the first operand"
         )
     cdef Deallocation release = Deallocation.__new__(Deallocation)
-    cdef Handle handle = handle_of(stream)
-    cdef int status
-    cdef Outside outside = step_outside_captures(device_id)
-    with nogil:
-        status = cuda.cuMemAllocAsync(&release.block, nbytes, handle)
-    step_back(outside)
+    cdef int status = allocate_block(&release.block, nbytes, handle_of(stream), device_id)
+    if status == CUDA_ERROR_OUT_OF_MEMORY and reclaim():
+        status = allocate_block(&release.block, nbytes, handle_of(stream), device_id)
     check_status(status, f"allocating {nbytes:,} bytes: cuMemAllocAsync" if status else "")
     data[0] = release.block
-    return new_loan(release, None, stream, device_id)
+    return new_loan(prepare(release, None, stream, device_id))

@@ -32,6 +32,8 @@ cdef int check_can_follow(Stream first, int first_device, Stream then, int then_
 cdef int make_ready(Stream producer, Stream consumer, int device_id) except -1
 cpdef int block_host(Stream stream, int device_id, str reason) except -1
 cdef Handle record_event(Stream stream, int device_id) except 0
+cdef int follow_event(Handle event, Stream first, int first_device, Stream then, int then_device, str reason) except -1
+cdef int wait_for_event(Handle event, int device_id, str reason) except -1
 cdef int recycle_event(Handle event, int device_id) except -1
 
 

@@ -115,6 +115,32 @@ cdef int recycle_event(Handle event, int device_id) except -1:
     return 0
 
 
+cdef int follow_event(Handle event, Stream first, int first_device, Stream then, int then_device, str reason) except -1:
+    """Make `then` wait for an event of `first`."""
+    cdef Handle handle = handle_of(then)
+    cdef int status, pushed = enter_device(then_device)
+    with nogil:
+        status = cuda.cuStreamWaitEvent(handle, event, 0)
+    leave_device(pushed)
+    check_status(status, "cuStreamWaitEvent")
+    if listeners:
+        tracing.emit("wait", f"{then} waits for {first} on cuda:{first_device}", 0, reason)
+    return 0
+
+
+cdef int wait_for_event(Handle event, int device_id, str reason) except -1:
+    """Block the host. The event must have been recorded outside any capture."""
+    cdef int status
+    cdef Outside outside = step_outside_captures(device_id)
+    with nogil:
+        status = cuda.cuEventSynchronize(event)
+    step_back(outside)
+    check_status(status, "cuEventSynchronize")
+    if listeners:
+        tracing.emit("wait", f"the host waits for an event on cuda:{device_id}", 0, reason)
+    return 0
+
+
 cpdef bint order(Stream first, int first_device, Stream then, int then_device, str reason) except -1:
     """Make `then` wait for what is queued on `first`. False, with no wait, across a capture's boundary."""
     if first_device == then_device and same_stream(first, then):
@@ -122,19 +148,11 @@ cpdef bint order(Stream first, int first_device, Stream then, int then_device, s
     cdef int64_t capture = capture_of(first, first_device)
     if capture == BLOCKED_BY_CAPTURE or capture != capture_of(then, then_device):
         return False
-    cdef Handle handle = handle_of(then), event = record_event(first, first_device)
-    cdef int status, pushed
+    cdef Handle event = record_event(first, first_device)
     try:
-        # A wait takes the event as it stands, so the event is free again at once.
-        pushed = enter_device(then_device)
-        with nogil:
-            status = cuda.cuStreamWaitEvent(handle, event, 0)
-        leave_device(pushed)
+        follow_event(event, first, first_device, then, then_device, reason)
     finally:
-        recycle_event(event, first_device)
-    check_status(status, "cuStreamWaitEvent")
-    if listeners:
-        tracing.emit("wait", f"{then} waits for {first} on cuda:{first_device}", 0, reason)
+        recycle_event(event, first_device)  # a wait takes the event as it stands
     return True
 
 

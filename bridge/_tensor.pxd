@@ -5,6 +5,7 @@ from libc.stdint cimport int64_t, uint64_t
 from dlbridge._capsule cimport Managed
 from dlbridge._dtype cimport DType
 from dlbridge._layout cimport Extent, Layout
+from dlbridge._release cimport Block
 from dlbridge._streams cimport Stream
 from dlbridge._types cimport has_weak_references
 from dlbridge.dlpack cimport DLDevice, DLTensor
@@ -29,6 +30,8 @@ cdef class Source:
     cdef int keep_storage(self, Tensor tensor) except -1
     cdef int verify(self, Tensor tensor) except -1
     cdef int pin(self, Tensor tensor) except -1
+    cdef bint tell_pool(self, Tensor tensor, Stream stream) except -1
+    cdef object keeper_of(self, Tensor tensor, Block* block)
     cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream)
 
 
@@ -67,6 +70,9 @@ cdef Tensor tensor_from_managed(Source source, Managed managed)
 cdef Tensor tensor_from_layout(Source source, object owner, void* data, Layout layout, DLDevice device)
 cdef Tensor derive(Tensor parent, int ndim)
 cdef Tensor alias(Tensor tensor)
+cdef object lend_memory(Tensor tensor, Stream lender, Stream borrower)
+cdef int keep_for_its_stream(Tensor tensor) except -1
+cdef int hold_behind(Tensor tensor, Stream stream) except -1
 cdef Tensor hand_over(Tensor tensor, Stream consumer)
 cdef Tensor empty_beside(Tensor like, Layout layout, Stream stream)
 cdef Tensor adopt_on_stream(Managed managed, Stream stream)

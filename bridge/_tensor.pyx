@@ -4,14 +4,15 @@ cimport cython
 from cpython.object cimport Py_EQ, Py_GE, Py_GT, Py_LE, Py_LT, Py_NE
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from libc.string cimport memcmp, memcpy
-from dlbridge cimport _release, _streams
+from dlbridge cimport _postponed, _streams
 from dlbridge._buffer cimport allocate_aligned, check_request, fill_buffer, release_buffer
 from dlbridge._capsule cimport Managed, own_export_owner
 from dlbridge._device cimport device_from_dlpack, on_cuda, on_host
 from dlbridge._dtype cimport dtype_from_dlpack
 from dlbridge._layout cimport Layout, check_ndim, fill_row_major, is_small_and_compact, measure, scaled_tuple
-from dlbridge._release cimport allocate_on_stream, lend, retry_postponed
-from dlbridge._streams cimport Stream, as_stream, handle_of, make_ready, same_stream
+from dlbridge._postponed cimport catch_up
+from dlbridge._release cimport Block, allocate_on_stream, hold, lend, lend_and_hold, loan_stream
+from dlbridge._streams cimport Stream, as_stream, handle_of, make_ready, order, same_stream
 from dlbridge.dlpack cimport (
     DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED, DLPACK_FLAG_BITMASK_READ_ONLY, DLDevice, DLTensor, kDLCPU,
     kDLCUDA,
@@ -56,6 +57,15 @@ cdef class Source:
     cdef int pin(self, Tensor tensor) except -1:
         """Stop a retained Tensor's memory from moving, as its address is about to leave our hands."""
         return 0
+
+    cdef bint tell_pool(self, Tensor tensor, Stream stream) except -1:
+        """Have the memory's pool wait for `stream` before it reuses the block. False if there is no way to."""
+        return False
+
+    cdef object keeper_of(self, Tensor tensor, Block* block):
+        """The least that keeps the memory from its pool, and how much memory that is."""
+        block[0] = Block(<uintptr_t>first_byte(tensor), end_byte(tensor) - first_byte(tensor))
+        return tensor.owner
 
     cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream):
         """Allocate. CUDA memory is ready on `stream` here, and on its own current stream for a framework."""
@@ -492,10 +502,49 @@ cdef Tensor alias(Tensor tensor):
     return twin
 
 
+cdef object lend_memory(Tensor tensor, Stream lender, Stream borrower):
+    """An owner that outlives the borrower's work. `lender` is the tensor's stream.
+
+    A pool reuses a block on the stream that allocated it, which may be neither of the two.
+    """
+    cdef Block block
+    cdef int device_id = tensor.dl.device.device_id
+    cdef Stream earlier = loan_stream(tensor.owner)
+    if earlier is not None:  # holding that loan would put off its own release
+        owner = tensor.owner if same_stream(earlier, lender) else lend(tensor.owner, earlier, lender, device_id)
+        return lend(owner, lender, borrower, device_id)
+    if tensor.source.tell_pool(tensor, lender):
+        return lend(tensor.owner, lender, borrower, device_id)
+    keeper = tensor.source.keeper_of(tensor, &block)
+    return lend_and_hold(tensor.owner, keeper, block, lender, borrower, device_id)
+
+
+cdef int keep_for_its_stream(Tensor tensor) except -1:
+    """The tensor's stream has just waited for work that uses it: make its pool wait too."""
+    cdef Block block
+    cdef int device_id = tensor.dl.device.device_id
+    cdef Stream stream = stream_of(tensor), earlier = loan_stream(tensor.owner)
+    if earlier is not None and order(stream, device_id, earlier, device_id, "an alias was used on another stream"):
+        return 0
+    if not tensor.source.tell_pool(tensor, stream):
+        keeper = tensor.source.keeper_of(tensor, &block)
+        hold(keeper, block, stream, device_id)
+    return 0
+
+
+cdef int hold_behind(Tensor tensor, Stream stream) except -1:
+    """Fix the stream of a new Tensor whose producer has none, and hold its memory for the work there."""
+    cdef Block block
+    keeper = tensor.source.keeper_of(tensor, &block)
+    tensor.owner = lend_and_hold(tensor.owner, keeper, block, None, stream, tensor.dl.device.device_id)
+    tensor.fixed_stream = stream
+    return 0
+
+
 cdef Tensor hand_over(Tensor tensor, Stream consumer):
     """Make a CUDA tensor ready on the consumer's stream, and its release wait for that stream."""
-    if _release.postponed:
-        retry_postponed(False)
+    if _postponed.postponed:
+        catch_up()
     if consumer is _streams.UNORDERED:
         return tensor
     cdef Stream producer = stream_of(tensor)
@@ -504,7 +553,7 @@ cdef Tensor hand_over(Tensor tensor, Stream consumer):
     cdef int device_id = tensor.dl.device.device_id
     make_ready(producer, consumer, device_id)
     cdef Tensor lent = alias(tensor)
-    lent.owner = lend(tensor.owner, producer, consumer, device_id)
+    lent.owner = lend_memory(tensor, producer, consumer)
     lent.fixed_stream = consumer
     return lent
 
@@ -522,8 +571,7 @@ cdef Tensor adopt_on_stream(Managed managed, Stream stream):
     """A Tensor over memory that belongs to no framework. `stream` counts only on CUDA."""
     cdef Tensor tensor = tensor_from_managed(STANDALONE, managed)
     if on_cuda(tensor.dl.device):
-        tensor.fixed_stream = stream
-        tensor.owner = lend(managed, None, stream, tensor.dl.device.device_id)
+        hold_behind(tensor, stream)
     return tensor
 
 

@@ -8,11 +8,15 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from dlbridge import _driver
+from dlbridge._device import Device, as_device
 from dlbridge.errors import CudaError
 
 _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MAX_SHARED_OPT_IN = 16, 75, 76, 97
 _POINTER_MEMORY_TYPE, _POINTER_IS_MANAGED, _POINTER_DEVICE = 2, 8, 9
+_CONCURRENT_MANAGED_ACCESS = 89
 _MEMORY_HOST = 1
+_STREAM_NON_BLOCKING = 1
+_DLPACK_MANAGED = 13
 _FUNCTION_MAX_DYNAMIC_SHARED = 8
 
 
@@ -94,27 +98,34 @@ def current_device() -> int:
     return _query("cuCtxGetDevice") if context.value else 0
 
 
-def locate(pointer: int) -> str:
-    """Name the device that a CUDA pointer belongs to."""
+def locate(pointer: int) -> Device:
+    """The device that a CUDA pointer belongs to. Managed memory has the index of its own GPU."""
 
     def attribute(which: int) -> int:
         return _query("cuPointerGetAttribute", which, ctypes.c_uint64(pointer))
 
     with on_device(current_device()):
         if attribute(_POINTER_IS_MANAGED):
-            return "cuda_managed"
+            return as_device((_DLPACK_MANAGED, max(attribute(_POINTER_DEVICE), 0)))
         if attribute(_POINTER_MEMORY_TYPE) == _MEMORY_HOST:
-            return "cuda_host"
-        return f"cuda:{attribute(_POINTER_DEVICE)}"
+            return as_device("cuda_host")
+        return as_device(attribute(_POINTER_DEVICE))
 
 
-def is_pinned(pointer: int) -> bool:
-    """Whether the driver knows this host address, and so copies from it without staging."""
-    answer = ctypes.c_int()
-    status = library().cuPointerGetAttribute(
-        ctypes.byref(answer), _POINTER_MEMORY_TYPE, ctypes.c_uint64(pointer)
-    )
-    return bool(status == 0 and answer.value)
+@functools.cache
+def objection_to_host_access(device_id: int) -> str | None:
+    """Why the host may not keep a view of this GPU's managed memory, as under WSL and on Jetson; or None."""
+    if _query("cuDeviceGetAttribute", _CONCURRENT_MANAGED_ACCESS, _query("cuDeviceGet", device_id)):
+        return None
+    return "on this system the host crashes if it touches managed memory while any kernel runs"
+
+
+def create_stream(device_id: int) -> int:
+    """A stream that is not ordered with the default one, and is never destroyed."""
+    stream = ctypes.c_void_p()
+    with on_device(device_id):
+        call("cuStreamCreate", ctypes.byref(stream), _STREAM_NON_BLOCKING)
+    return stream.value or 0
 
 
 def copy_between_devices(

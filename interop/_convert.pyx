@@ -71,10 +71,8 @@ cdef bint is_managed(Tensor tensor) except -1:
     """Some frameworks show managed memory as device memory, and only the driver knows better."""
     if tensor.dl.device.device_type != kDLCUDA or tensor.extent.size == 0:
         return tensor.dl.device.device_type == kDLCUDAManaged
-    from dlbridge import driver
-
     try:
-        return driver.locate(<uintptr_t>tensor.dl.data) == "cuda_managed"
+        return services["driver"].locate(<uintptr_t>tensor.dl.data).type == "cuda_managed"
     except CudaError:
         return False
 
@@ -95,9 +93,7 @@ cdef int label_for(Tensor tensor, Adapter target, Device wanted) except -1:
         return label
     if not accepts.label(wanted.dl.device_type):
         raise ValueError(f"{target.name} has no arrays on {wanted}; it has them on {', '.join(accepts.devices)}")
-    if wanted.dl.device_type == kDLCPU and (
-        on_host(tensor.dl.device) or tensor.dl.device.device_type == kDLCUDAManaged
-    ):
+    if wanted.dl.device_type == kDLCPU and (on_host(tensor.dl.device) or is_managed(tensor)):
         return kDLCPU
     return label if same_place(tensor.dl.device, wanted.dl) else 0
 
@@ -127,21 +123,16 @@ def framework_of(array):
 
 cdef inline object build(Tensor tensor, Adapter target, int label, Stream stream):
     """Order the streams and make the target's array. The tensor is ours alone, and is used up."""
-    cdef Stream consumer = stream
     cdef int device_id = tensor.dl.device.device_id
     if tensor.storage is not None:
         tensor.source.pin(tensor)
     if on_cuda(tensor.dl.device) and stream is not _streams.UNORDERED:
         if label == kDLCPU:
-            consumer = None
-        elif not target.has_streams:
-            consumer = as_stream(target.current_stream(device_id))
-        elif stream is None:
-            consumer = target.stream_on(device_id)
-        if consumer is None:
             block_host(stream_of(tensor), device_id, f"{target.name} takes no stream")
+        elif not target.has_streams:
+            tensor = target.borrow(tensor)
         else:
-            tensor = hand_over(tensor, consumer)
+            tensor = hand_over(tensor, target.stream_on(device_id) if stream is None else stream)
     if listeners:
         tracing.emit("share", f"{summary(tensor)} from {tensor.source.name} to {target.name}", byte_count(tensor))
     tensor.dl.device.device_type = <DLDeviceType>label
@@ -174,6 +165,8 @@ cdef object share(object array, Adapter target, object copy, object device, obje
             label = label_for(tensor, target, wanted)
         if label and not is_plain(accepts, tensor):
             reason = accepts.objection(tensor, allow_readonly)
+        if label == kDLCPU and on_cuda(tensor.dl.device):
+            reason = reason or services["driver"].objection_to_host_access(tensor.dl.device.device_id)
     if label == 0 and wanted is not None and not same_place(tensor.dl.device, wanted.dl):
         reason = f"it is asked for on {wanted}"
     if reason is not None or mode == ALWAYS:

@@ -3,7 +3,7 @@
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport uintptr_t
-from dlbridge cimport _streams
+from dlbridge cimport _release, _streams
 from dlbridge._accepts cimport Accepts, has_dtype
 from dlbridge._adapter cimport Adapter
 from dlbridge._attributes cimport read_attribute
@@ -12,6 +12,7 @@ from dlbridge._driver cimport enter_device, leave_device
 from dlbridge._dtype cimport dtype_from_numpy
 from dlbridge._layout cimport Layout, fill_row_major, scaled_tuple
 from dlbridge._lease cimport Lease
+from dlbridge._release cimport Block, Loan
 from dlbridge._streams cimport Stream, new_stream
 from dlbridge._tensor cimport (
     Source, Tensor, end_byte, first_byte, new_tensor, seal, seal_byte_strides, tensor_from_layout,
@@ -54,6 +55,15 @@ cdef object get_shape = ndarray.shape, get_strides = ndarray.strides, get_dtype 
 cdef object get_data = ndarray.data, get_address = MemoryPointer.ptr, get_device_id = MemoryPointer.device_id
 cdef object get_memory = MemoryPointer.mem, get_owner = getattr(UnownedMemory, "_owner", None)  # private
 cdef object is_row_major = getattr(ndarray, "_c_contiguous", None)  # private, and quicker than the strides
+
+
+def owner_inside(array):
+    memory = read_attribute(get_memory, read_attribute(get_data, array))
+    return read_attribute(get_owner, memory) if type(memory) is UnownedMemory else None
+
+
+if get_owner is not None:
+    _release.unwrappers[ndarray] = owner_inside
 
 
 def private_constructor():
@@ -153,9 +163,17 @@ cdef class CuPyAdapter(Adapter):
         memory = read_attribute(get_memory, read_attribute(get_data, tensor.owner))
         if type(memory) is UnownedMemory:
             owner = read_attribute(get_owner, memory)
-            if type(owner) is Lease or type(owner) is ndarray:
+            if type(owner) is Lease or type(owner) is Loan or type(owner) is ndarray:
                 tensor.owner = owner
         return 0
+
+    cdef object keeper_of(self, Tensor tensor, Block* block):
+        """The allocation, which all views share: its references tell whether anyone else still holds it."""
+        if type(tensor.owner) is not ndarray:
+            return Source.keeper_of(self, tensor, block)
+        memory = read_attribute(get_memory, read_attribute(get_data, tensor.owner))
+        block[0] = Block(memory.ptr, memory.size)
+        return memory
 
     cdef Stream stream_on(self, int device_id):
         stream = self.get_current_stream(device_id)

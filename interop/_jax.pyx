@@ -1,8 +1,12 @@
 """JAX. Its arrays are immutable, and its work runs on streams that it does not show."""
 
 cimport cython
+from dlbridge cimport _postponed
 from dlbridge._adapter cimport Adapter
-from dlbridge._tensor cimport Tensor
+from dlbridge._postponed cimport catch_up
+from dlbridge._streams cimport Stream, make_ready
+from dlbridge._tensor cimport Tensor, alias, lend_memory, stream_of
+from dlbridge.dlpack cimport kDLCUDA
 
 import functools
 import operator
@@ -12,6 +16,7 @@ import numpy as np
 
 from dlbridge._accepts import FLOAT8_DTYPES, STANDARD_DTYPES, Accepts
 from dlbridge._device import as_device
+from dlbridge.interop import jax_gpu
 
 ACCEPTS = Accepts(
     dtypes=(*STANDARD_DTYPES, "bfloat16", *FLOAT8_DTYPES),
@@ -93,6 +98,10 @@ def _explain(array, error):
     return BufferError(f"JAX cannot share this array: {error}")
 
 
+cdef bint is_sharded(object array) except -1:
+    return not (isinstance(array, jax.core.Tracer) or array.is_deleted() or array.is_fully_replicated)
+
+
 @cython.final
 cdef class JaxAdapter(Adapter):
     cdef object _export, _import
@@ -128,12 +137,33 @@ cdef class JaxAdapter(Adapter):
         raise BufferError("this JAX array is sharded over several devices; pass copy=None to gather it")
 
     cpdef object materialize(self, object array):
-        if isinstance(array, jax.core.Tracer) or array.is_deleted() or array.is_fully_replicated:
+        if not is_sharded(array):
             return None
         return jax.device_put(array, min(array.devices(), key=operator.attrgetter("id")))
 
+    cdef int check_operand(self, object array) except -1:
+        if is_sharded(array):
+            raise BufferError(
+                f"this JAX array is sharded over {len(array.sharding.device_set)} devices, and an op runs on one; "
+                "gather it first with jax.device_put(x, jax.local_devices()[0]), "
+                "or call the op on the .data of each of x.addressable_shards"
+            ) from None
+        return 0
+
     cpdef object current_stream(self, int device_id):
         return _placement(as_device(device_id))[1]
+
+    cdef Tensor borrow(self, Tensor tensor):
+        """JAX waits for the memory on one stream, and reads it on another."""
+        cdef int device_id = tensor.dl.device.device_id
+        cdef Stream producer = stream_of(tensor)
+        if _postponed.postponed:
+            catch_up()
+        make_ready(producer, self.stream_on(device_id), device_id)
+        cdef Stream reader = jax_gpu.compute_stream(_placement(as_device(device_id))[0])
+        cdef Tensor lent = alias(tensor)
+        lent.owner = lend_memory(tensor, producer, reader)
+        return lent
 
     def check_consumable(self, tensor):
         if tensor.dtype.name in _NEED_X64 and not jax.config.jax_enable_x64:
@@ -147,4 +177,7 @@ cdef class JaxAdapter(Adapter):
         if tensor.dtype.itemsize >= 8:
             self.check_consumable(tensor)
         device, stream = _placement(tensor.device)
-        return self._import(self.capsule(tensor), device, stream, False)
+        array = self._import(self.capsule(tensor), device, stream, False)
+        if tensor.dl.device.device_type == kDLCUDA:
+            jax_gpu.refuse_donation(array, self._export, stream)
+        return array

@@ -134,7 +134,7 @@ class ProtocolAdapter(BufferAdapter):
             raise BufferError(f"cannot use the __cuda_array_interface__ of this {name}: {error!r}") from None
         if layout.nbytes and not pointer:
             raise BufferError(f"this {name} has shape {layout.shape} but no memory")
-        device = as_device(driver.locate(pointer) if layout.nbytes else driver.current_device())
+        device = driver.locate(pointer) if layout.nbytes else as_device(driver.current_device())
         stream = interface.get("stream")
         if device.type == "cuda_host":  # the host is the consumer, so it waits
             block_host(as_stream(1 if stream is None else stream), driver.current_device(), "pinned memory")

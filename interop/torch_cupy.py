@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from dlbridge._lookup import adapter_named
+from dlbridge._postponed import reclaim
 from dlbridge._streams import as_stream
 from dlbridge.interop.wrapping import on_stream
 
@@ -45,6 +46,11 @@ def share_memory_pool() -> ExitStack:
         stream = cupy.cuda.get_current_stream(device_id)
         handle = 0 if stream.ptr == _LEGACY_STREAM else stream.ptr
         _streams_in_pool.setdefault(handle, stream)
+        try:
+            return torch.cuda.caching_allocator_alloc(nbytes, device_id, handle)
+        except torch.cuda.OutOfMemoryError:
+            if not reclaim():
+                raise
         return torch.cuda.caching_allocator_alloc(nbytes, device_id, handle)
 
     release = torch.cuda.caching_allocator_delete

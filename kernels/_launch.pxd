@@ -25,6 +25,7 @@ cdef class Schedule:
     cdef Tensor lead  # an array whose stream that is
     cdef bint redirected  # to a capturing stream, from the one that was asked for
     cdef list others  # the other streams in play; None if there are none
+    cdef list guests  # the arrays on those streams
     cdef int device_id
 
     cdef int launch(self, Handle function, const Geometry* geometry, void** arguments, str name) except -1

@@ -5,12 +5,12 @@ from cpython.complex cimport PyComplex_AsCComplex, Py_complex
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from libc.stdint cimport int64_t, uint64_t
-from dlbridge cimport _release
+from dlbridge cimport _postponed
 from dlbridge._driver cimport Handle, check_status, cuda, enter_device, leave_device
 from dlbridge._dtype cimport DType
-from dlbridge._release cimport retry_postponed
+from dlbridge._postponed cimport catch_up
 from dlbridge._streams cimport Stream, capture_of, handle_of, order, same_stream
-from dlbridge._tensor cimport Tensor, stream_of
+from dlbridge._tensor cimport Tensor, keep_for_its_stream, stream_of
 from dlbridge.dlpack cimport kDLBool, kDLComplex, kDLFloat, kDLInt
 
 import numpy
@@ -94,10 +94,12 @@ cdef class Schedule:
         return 0
 
     cdef int finish(self) except -1:
-        """Make the other streams wait for what was launched."""
+        """Make the other streams, and the pools of their arrays, wait for what was launched."""
         if self.others is not None:
             for other in self.others:
                 order(self.stream, self.device_id, other, self.device_id, "after an op")
+            for guest in self.guests:
+                keep_for_its_stream(guest)
         return 0
 
 
@@ -107,6 +109,7 @@ cdef int join(Schedule plan, dict arrays_by_stream) except -1:
         for stream, tensor in arrays_by_stream.items():
             if capture_of(stream, plan.device_id) > 0:
                 plan.stream, plan.lead, plan.redirected = stream, tensor, True
+                plan.guests = [guest for guest in plan.guests if not same_stream(stream_of(guest), stream)]
                 break
     plan.others = [stream for stream in arrays_by_stream if stream is not plan.stream]
     for other in plan.others:
@@ -120,8 +123,8 @@ cdef Schedule schedule(Tensor lead, list values):
     cdef dict arrays_by_stream = None
     cdef Stream stream
     cdef Tensor tensor
-    if _release.postponed:
-        retry_postponed(False)
+    if _postponed.postponed:
+        catch_up()
     plan.lead = lead
     plan.stream = stream_of(lead)
     plan.device_id = lead.dl.device.device_id
@@ -135,7 +138,8 @@ cdef Schedule schedule(Tensor lead, list values):
         if same_stream(stream, plan.stream):
             continue
         if arrays_by_stream is None:
-            arrays_by_stream = {}
+            arrays_by_stream, plan.guests = {}, []
+        plan.guests.append(tensor)
         if not any([same_stream(stream, known) for known in arrays_by_stream]):
             arrays_by_stream[stream] = tensor
     if arrays_by_stream is not None:

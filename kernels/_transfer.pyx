@@ -1,19 +1,26 @@
 """Copies of whole tensors, on one device or between two."""
 
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport uintptr_t
 from libc.string cimport memcpy
-from dlbridge cimport _streams, _tensor
+from dlbridge cimport _postponed, _streams, _tensor
 from dlbridge._device cimport ANY_INDEX, as_device, device_from_dlpack, on_cuda, on_host, same_place
 from dlbridge._driver cimport (
     Handle, Outside, check_status, cuda, enter_device, leave_device, step_back, step_outside_captures,
 )
 from dlbridge._layout cimport Layout, is_dense
-from dlbridge._streams cimport Stream, block_host, capture_of, check_can_follow, handle_of, order as order_streams
-from dlbridge._tensor cimport Source, Tensor, byte_count, hand_over, retain, stream_of, summary
+from dlbridge._postponed cimport catch_up
+from dlbridge._release cimport Block, hold
+from dlbridge._streams cimport (
+    Stream, block_host, capture_of, check_can_follow, handle_of, order as order_streams, same_stream,
+)
+from dlbridge._tensor cimport Source, Tensor, byte_count, hand_over, keep_for_its_stream, retain, stream_of, summary
 from dlbridge.dlpack cimport DLDevice, kDLCPU, kDLCUDA
 
 from dlbridge import driver, registry, tracing
 from dlbridge.layouts import dense_strides
+
+cdef size_t SMALL_UPLOAD = 64 << 10  # in bytes; a private copy of this much costs less than a wait
 
 
 cdef DLDevice destination(Tensor tensor, object device) except *:
@@ -56,13 +63,13 @@ cdef Tensor allocate(Tensor like, Layout layout, DLDevice device, Source allocat
     return tensor if stream is None else hand_over(tensor, stream)
 
 
-cdef int enqueue_memcpy(Tensor target, Tensor tensor, Stream stream, int device_id) except -1:
+cdef int enqueue_memcpy(Tensor target, const void* source, Stream stream, int device_id) except -1:
     cdef Handle handle = handle_of(stream)
-    cdef size_t nbytes = byte_count(tensor)
+    cdef size_t nbytes = byte_count(target)
     cdef int status
     cdef Outside outside = step_outside_captures(device_id)
     with nogil:
-        status = cuda.cuMemcpyAsync(target.dl.data, tensor.dl.data, nbytes, handle)
+        status = cuda.cuMemcpyAsync(target.dl.data, source, nbytes, handle)
     step_back(outside)
     return check_status(status, "cuMemcpyAsync")
 
@@ -80,19 +87,25 @@ cdef int move_bytes(Tensor target, Tensor tensor) except -1:
         stream, device_id = (stream, target_id) if source is None else (source, source_id)
         if capture_of(stream, device_id):
             raise BufferError("a copy between the host and the GPU cannot be captured in a graph; do it before")
-        enqueue_memcpy(target, tensor, stream, device_id)
-        # The driver has staged pageable memory by now, but reads pinned memory only when the copy runs.
-        if source is not None or driver.is_pinned(<uintptr_t>tensor.dl.data):
+        # The driver may read host memory, pageable or not, only when the copy runs.
+        if source is None and nbytes <= SMALL_UPLOAD:
+            snapshot = PyBytes_FromStringAndSize(<char*>tensor.dl.data, nbytes)
+            enqueue_memcpy(target, PyBytes_AS_STRING(snapshot), stream, device_id)
+            hold(snapshot, Block(<uintptr_t>PyBytes_AS_STRING(snapshot), nbytes), stream, device_id)
+        else:
+            enqueue_memcpy(target, tensor.dl.data, stream, device_id)
             block_host(stream, device_id, "a copy with host memory")
     else:
         order_streams(source, source_id, stream, target_id, "copy")
         if source_id == target_id:
-            enqueue_memcpy(target, tensor, stream, target_id)
+            enqueue_memcpy(target, tensor.dl.data, stream, target_id)
         else:
             driver.copy_between_devices(
                 <uintptr_t>target.dl.data, target_id, <uintptr_t>tensor.dl.data, source_id, nbytes, handle_of(stream)
             )
         order_streams(stream, target_id, source, source_id, "copy")
+        if source_id != target_id or not same_stream(source, stream):
+            keep_for_its_stream(tensor)
     return 0
 
 
@@ -103,6 +116,8 @@ def duplicate(Tensor tensor not None, str reason, device=None, order=None, Sourc
     allocator, stream: whose CUDA memory to use and where it is to be ready; by default the tensor's own.
     """
     tensor.source.verify(tensor)
+    if _postponed.postponed:
+        catch_up()
     cdef DLDevice place = destination(tensor, device)
     cdef Layout layout = layout_of_copy(tensor, order)
     cdef bint reorders = layout.strides != tensor.strides

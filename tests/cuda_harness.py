@@ -2,13 +2,15 @@
 
 import abc
 import gc
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import cupy
 import ml_dtypes
 import numpy as np
 import torch
+
+from dlbridge import _postponed
 
 ALIGNMENT = 16  # the most that a kernel can exploit
 
@@ -72,7 +74,7 @@ def framework_of(x):
 
 
 class Harness(abc.ABC):
-    """Nothing here calls dlbridge. Work goes to the current stream of the array's own framework."""
+    """Only `finish` calls dlbridge. Work goes to the current stream of the array's own framework."""
 
     simulated: bool
     device_count: int
@@ -131,6 +133,11 @@ class Harness(abc.ABC):
         """End a test: let go of what it left, and fail on any fault."""
         gc.collect(1)  # a full collection takes longer than most tests
         self.synchronize()
+        _postponed.reclaim()
+
+    def reaping(self):
+        """A context in which dlbridge's background thread runs, as it always does outside the simulator."""
+        return nullcontext()
 
     def _copy_of(self, source, framework, device):
         before, nbytes = source.span
@@ -162,6 +169,10 @@ class Harness(abc.ABC):
     @abc.abstractmethod
     def using(self, stream):
         """A context in which `stream` is its framework's current one."""
+
+    @abc.abstractmethod
+    def order(self, first, then, device=0):
+        """Make `then` wait for `first` with a plain event, as a DLPack producer does."""
 
     @abc.abstractmethod
     def fill(self, x, value):

@@ -115,6 +115,13 @@ class DeviceHarness(Harness):
             with cupy.cuda.Device(device):
                 leave()
 
+    def order(self, first, then, device=0):
+        runtime = cupy.cuda.runtime
+        with cupy.cuda.Device(device):
+            event = cupy.cuda.Event(disable_timing=True)
+            runtime.eventRecord(event.ptr, self.handle(first))
+            runtime.streamWaitEvent(self.handle(then), event.ptr)
+
     def fill(self, x, value):
         if torch.is_tensor(x):
             x.fill_(value)

@@ -1,8 +1,9 @@
-"""The two races of a hand-over, staged behind a gate. Each returns whether the consumer saw the right values.
+"""The races of a hand-over, staged behind a gate. Each returns whether the consumer saw the right values.
 
 `route(x)` hands `x` over, and runs with the producer's and the consumer's streams both current.
 """
 
+import cupy
 import numpy as np
 
 import dlbridge as db
@@ -15,6 +16,12 @@ _ATTEMPTS = 5
 
 def full(cuda, framework, value, device=0):
     return cuda.array(framework, np.full(SIZE, value, np.float32), device)
+
+
+def over(x):
+    """A CuPy array whose allocation keeps the CuPy array `x` alive, so that a weak reference can watch it."""
+    memory = cupy.cuda.UnownedMemory(x.data.ptr, x.nbytes, [x], x.data.device_id)
+    return cupy.ndarray(x.shape, x.dtype, cupy.cuda.MemoryPointer(memory, 0))
 
 
 def holds(cuda, x, value):
@@ -43,6 +50,30 @@ def survives_pool_reuse(cuda, source, producer, consumer, route, drop=list.clear
             drop(references)
             reuses = [cuda.snapshot(other) for _ in range(_REUSES)]
         return holds(cuda, seen, 1) and holds(cuda, reuses[0], 2)
+
+
+def allocated_aside(cuda, source, *values):
+    """Arrays allocated on a stream of their own, and a function that reuses what is free there."""
+    side = cuda.stream(source)
+    with cuda.using(side):
+        other, arrays = full(cuda, source, -1), [full(cuda, source, value) for value in values]
+
+    def reuse():
+        with cuda.using(side):
+            return [cuda.snapshot(other) for _ in range(_REUSES)]
+
+    return arrays, reuse
+
+
+def survives_reuse_aside(cuda, source, producer, consumer, route):
+    """survives_pool_reuse, for a block that neither of the two streams allocated."""
+    references, reuse = allocated_aside(cuda, source, 1)
+    with cuda.using(producer), cuda.using(consumer):
+        references.append(route(references.pop()))
+        with cuda.hold(consumer):
+            seen = cuda.snapshot(references.pop())
+            reuses = reuse()
+        return holds(cuda, seen, 1) and holds(cuda, reuses[0], -1)
 
 
 def on_new_streams(race, cuda, source, target, route, **keywords):

@@ -5,7 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
-from races import DIRECTIONS, SIZE, DlpackOnly, full, holds
+from races import DIRECTIONS, SIZE, DlpackOnly, full, holds, over
 
 import dlbridge as db
 
@@ -105,7 +105,7 @@ def test_release_across_the_boundary_is_put_off_until_the_capture_ends(cuda, wra
     x, y = full(cuda, "cupy", 1), full(cuda, "torch", 0)
     alive, stream = weakref.ref(x), cuda.stream("torch")
     with cuda.using(stream):
-        shared = db.to_torch(wrap(x))
+        shared = db.to_torch(wrap(over(x)))
     del x
     with cuda.capture("torch", stream=stream) as graph:
         result = cuda.snapshot(y)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import cupy
 import pytest
 import torch
-from races import DIRECTIONS, DlpackOnly, full, holds, is_lost, on_new_streams, survives_pool_reuse
+from races import DIRECTIONS, DlpackOnly, full, holds, is_lost, on_new_streams, over, survives_pool_reuse
 
 import dlbridge as db
 
@@ -100,22 +100,23 @@ def test_release_uses_the_streams_of_the_hand_over_not_the_current_ones(cuda):
     assert on_new_streams(survives_pool_reuse, cuda, "torch", "cupy", db.to_cupy, drop=drop)
 
 
-def test_release_holds_no_memory_back(cuda):
-    consumer, x = cuda.stream("torch"), full(cuda, "cupy", 1)
-    alive = weakref.ref(x)
+def test_release_holds_none_of_torchs_memory_back(cuda):
+    consumer, x = cuda.stream("cupy"), full(cuda, "torch", 1)
+    alive = weakref.ref(x.untyped_storage())
     with cuda.using(consumer), cuda.hold(consumer):
-        shared = db.to_torch(x)
+        shared = db.to_cupy(x)
         del x
         assert alive() is not None
         del shared
         assert alive() is None
 
 
-def test_unknown_producer_is_held_until_the_consumers_work_has_run(cuda):
+@pytest.mark.parametrize("wrap", [over, lambda x: DlpackOnly(x, stream=-1)], ids=["cupy", "unknown"])
+def test_other_memory_is_held_until_the_consumers_work_has_run(cuda, wrap):
     consumer, x = cuda.stream("torch"), full(cuda, "cupy", 1)
     alive = weakref.ref(x)
     with cuda.using(consumer), cuda.hold(consumer):
-        db.to_torch(DlpackOnly(x, stream=-1))
+        db.to_torch(wrap(x))
         del x
         gc.collect(1)
         assert alive() is not None
@@ -140,6 +141,7 @@ def test_stream_objects_live_exactly_as_long_as_the_loan(cuda, side):
     del stream
     assert alive() is not None
     del shared
+    cuda.finish()
     assert alive() is None
 
 

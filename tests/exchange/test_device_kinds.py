@@ -1,6 +1,7 @@
 """Devices other than the CPU and plain CUDA memory, and the ways to name a device."""
 
 import ctypes
+import types
 
 import cupy
 import numpy as np
@@ -104,6 +105,8 @@ def test_managed_memory_is_device_memory_to_gpu_frameworks(managed, consumer):
     "to_host",
     [
         lambda x, _: db.to_numpy(x),
+        lambda x, _: db.to_torch(x, device="cpu").numpy(),
+        lambda x, _: db.to_numpy(x, device="cpu"),
         lambda _, struct: db.to_numpy(struct),
         lambda _, struct: db.to_torch(struct, device="cpu").numpy(),
         lambda _, struct: np.from_dlpack(db.from_dlpack(struct), device="cpu", copy=False),
@@ -113,6 +116,63 @@ def test_managed_memory_is_host_memory_once_the_gpu_is_done(cuda, managed, to_ho
     cuda.fill(managed, 7)
     view = to_host(managed, HandBuilt((4,), device=(CUDA_MANAGED, 0), data=managed.data.ptr))
     assert (view.ctypes.data, view.tolist()) == (managed.data.ptr, [7] * 4)
+
+
+@pytest.mark.simulator_only
+@pytest.mark.parametrize("consumer", ["numpy", "torch"])
+def test_managed_memory_that_the_host_may_not_share_is_copied(cuda, managed, consumer):
+    cuda.fill(managed, 7)
+    with cuda.no_concurrent_managed_access():
+        for device in ("cpu", None) if consumer == "numpy" else ("cpu",):
+            with pytest.raises(BufferError, match=r"while any kernel runs; pass copy=None"):
+                db.convert(managed, consumer, device=device)
+            copy = np.asarray(db.convert(managed, consumer, device=device, copy=None))
+            assert copy.tolist() == [7] * 4 and copy.ctypes.data != managed.data.ptr
+        assert db.to_torch(managed).data_ptr() == managed.data.ptr
+
+
+@pytest.mark.two_devices
+@pytest.mark.parametrize("protocol", ["dlpack", "array interface"])
+def test_managed_memory_of_the_second_gpu(cuda, protocol):
+    if cuda.simulated:
+        pointer, _owner = cuda.special_memory("managed", 16, device=1)
+    else:
+        with cupy.cuda.Device(1):
+            pointer = (_owner := cupy.cuda.malloc_managed(16)).ptr
+    memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(pointer, 16, None, 1), 0)
+    x = cupy.ndarray(4, np.float32, memory)
+
+    def described():
+        if protocol == "dlpack":
+            return HandBuilt((4,), device=(CUDA_MANAGED, 0), data=pointer)
+        interface = {"version": 3, "shape": (4,), "typestr": "<f4", "data": (pointer, False), "stream": 1}
+        return types.SimpleNamespace(__cuda_array_interface__=interface)
+
+    cuda.fill(x, 7)
+    assert db.to_numpy(described()).tolist() == [7] * 4
+    assert db.to_torch(described()).device == torch.device("cuda", 1)
+    assert db.require(described(), device="cuda_managed").device == "cuda_managed"
+    assert cuda.read(db.add(x, described())).tolist() == [14] * 4
+
+
+class Rocm(HandBuilt):
+    def cpu(self):
+        return np.arange(3, dtype=np.float32)
+
+
+@pytest.mark.parametrize("consumer", ["numpy", "torch", "cupy"])
+@pytest.mark.parametrize("keywords", [{}, {"copy": None}, {"device": "any"}, {"device": "any", "copy": None}])
+def test_advice_for_rocm_memory_works(cuda, consumer, keywords):
+    device = "cuda" if consumer == "cupy" else "cpu"
+    x, keywords = (
+        Rocm((3,), device=(ROCM, 0), data=HANDLE),
+        keywords | ({"device": device} if "device" in keywords else {}),
+    )
+    with pytest.raises(BufferError, match=r"rocm:0.*its own framework") as refusal:
+        db.convert(x, consumer, **keywords)
+    assert "copy=None" not in str(refusal.value)
+    moved = db.convert(x.cpu(), consumer, device=device, copy=None)
+    assert db.to_numpy(moved, device="cpu", copy=None).tolist() == [0, 1, 2]
 
 
 @pytest.mark.device_only

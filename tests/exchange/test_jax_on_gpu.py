@@ -1,5 +1,7 @@
 """JAX with torch and CuPy on a real GPU."""
 
+import contextlib
+
 import cupy
 import numpy as np
 import pytest
@@ -101,6 +103,50 @@ def test_jax_memory_outlives_the_consumers_work(cuda, jax, framework):
         del array, shared
         _reused = jax.block_until_ready([fill(-1.0) for _ in range(8)])
         assert (cuda.read(seen) == 7).all()
+
+
+def slow_reader(jax):
+    """Adds up its argument many times over, so that it still reads long after it has returned."""
+
+    @jax.jit
+    def read(array):
+        return jax.lax.fori_loop(0, STEPS, lambda _, total: jax.numpy.roll(total, 1) + array, array * 0)
+
+    read(db.to_jax(torch.ones(1 << 20, device="cuda"))).block_until_ready()
+    return read
+
+
+@both_frameworks
+@pytest.mark.parametrize("aside", [False, True])
+def test_temporary_outlives_jaxs_work(cuda, jax, framework, aside):
+    read, ones = slow_reader(jax), np.ones(1 << 20, np.float32)
+    pool = cuda.stream(framework) if aside else cuda.current_stream(framework)
+    with cuda.using(pool):
+        other, references = cuda.array(framework, -ones), [cuda.array(framework, ones)]
+    total = read(db.to_jax(references.pop()))
+    with cuda.using(pool):
+        _reuses = [cuda.snapshot(other) for _ in range(8)]
+    assert (np.asarray(total) == STEPS).all()
+
+
+@both_frameworks
+def test_source_may_write_again_once_jax_has_let_go(cuda, jax, framework):
+    read, x = slow_reader(jax), cuda.array(framework, np.ones(1 << 20, np.float32))
+    total = read(db.to_jax(x))
+    cuda.fill(x, 0)
+    assert (np.asarray(total) == STEPS).all()
+
+
+@both_frameworks
+def test_lent_memory_is_not_donated(cuda, jax, framework):
+    x, increment = (
+        cuda.array(framework, np.ones(1024, np.float32)),
+        jax.jit(lambda a: a + 1, donate_argnums=0),
+    )
+    with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):  # or XLA copies
+        increment(db.to_jax(x)).block_until_ready()
+    assert (np.asarray(increment(jax.numpy.copy(db.to_jax(x)))) == 2).all()
+    assert (cuda.read(x) == 1).all()
 
 
 def test_ops_on_jax_operands(cuda, jax):

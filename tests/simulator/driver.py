@@ -10,11 +10,13 @@ from simulator import tasks
 from simulator.errors import Fault, Refusal, Status
 from simulator.kernels import Function, Module
 from simulator.machine import DEVICES
-from simulator.streams import CaptureMode, Context, Event
+from simulator.streams import CaptureMode, Context, Event, Stream
 
 HOST_WAIT = "host wait"
 MAX_SHARED_BYTES = 227 * 1024
-_ATTRIBUTES = {16: 4, 75: 9, 76: 0, 97: MAX_SHARED_BYTES}  # multiprocessors, sm_90, shared memory
+CONCURRENT_MANAGED_ACCESS = 89
+# Multiprocessors, sm_90 and shared memory come first.
+_ATTRIBUTES = {16: 4, 75: 9, 76: 0, 97: MAX_SHARED_BYTES, CONCURRENT_MANAGED_ACCESS: 1}
 _MAX_GRID, _MAX_BLOCK, _MAX_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024
 _ERROR_NAMES = {status: f"CUDA_ERROR_{status.name}".encode() for status in Status}
 _BEFORE_INIT = ("cuInit", "cuGetErrorName", "cuDriverGetVersion")
@@ -36,6 +38,7 @@ class Driver:
         self._machine = machine
         self._initialized = False
         self._context_handles = {context: machine.add(context) for context in machine.contexts}
+        self.attributes = dict(_ATTRIBUTES)
         self.calls = []  # names, with HOST_WAIT after each call that blocked
         self.injected = {}  # name: the status of its next call
         self.library = types.SimpleNamespace(
@@ -97,7 +100,7 @@ class Driver:
 
     @_takes(_IntOut, c_int, c_int)
     def cuDeviceGetAttribute(self, value, attribute, device):
-        value[0] = _ATTRIBUTES[attribute]
+        value[0] = self.attributes[attribute]
 
     @_takes(_AddressOut, c_int)
     def cuDevicePrimaryCtxRetain(self, context, device):
@@ -124,6 +127,10 @@ class Driver:
             context[0] = handle
 
     @_takes(_AddressOut, c_uint)
+    def cuStreamCreate(self, stream, flags):
+        stream[0] = self._machine.add(Stream(self._machine.current_context(), blocking=not flags & 1))
+
+    @_takes(_AddressOut, c_uint)
     def cuEventCreate(self, event, flags):
         event[0] = self._machine.add(Event(self._machine.current_context()))
 
@@ -131,14 +138,22 @@ class Driver:
     def cuEventRecord(self, event, stream):
         self._machine.stream(stream).record(self._machine.get(event, Event))
 
-    @_takes(_Address)
-    def cuEventQuery(self, handle):
+    def _event_for_the_host(self, handle):
         event = self._machine.get(handle, Event)
         if event.capture:
             event.capture.fail(Status.CAPTURED_EVENT, "query of an event recorded in a capture")
         self._machine.check_safe_during_capture("an event query")
-        if tasks.pending(event.frontier):
+        return event
+
+    @_takes(_Address)
+    def cuEventQuery(self, handle):
+        if tasks.pending(self._event_for_the_host(handle).frontier):
             raise Refusal(Status.NOT_READY)
+
+    @_takes(_Address)
+    def cuEventSynchronize(self, handle):
+        self.calls.append(HOST_WAIT)
+        tasks.run(self._event_for_the_host(handle).frontier)
 
     @_takes(_Address, _Address, c_uint)
     def cuStreamWaitEvent(self, stream, event, flags):
@@ -190,7 +205,7 @@ class Driver:
         between_devices = len({block.device for block in blocks if block.kind == "device"}) == 2
         if between_devices and any(block.pointer in machine.pools["driver"].live for block in blocks):
             raise Fault(Status.INVALID_VALUE, "stream-ordered memory needs a peer copy to change device")
-        if machine.copy(destination, source, nbytes, machine.stream(stream)):
+        if machine.copy(destination, source, nbytes, machine.stream(stream), staged=False):
             self.calls.append(HOST_WAIT)
 
     @_takes(*[c_uint64] * 6)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import threading
 import types
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import cupy
 import numpy as np
 import torch
 
+from simulator.errors import Refusal
 from simulator.streams import Stream
 
 _CUDA = 2  # DLPack's device type
@@ -73,6 +75,7 @@ class FrameworkStream:
     def __init__(self, framework, handle, device_id, owner=None):
         self.framework = framework
         self.ptr = self.cuda_stream = handle
+        self.stream_id = handle if owner else 0  # torch numbers a stream that is not its own by its handle
         self.device_id = self.device_index = device_id
         self._owner = owner
 
@@ -140,6 +143,8 @@ class Torch(Framework):
         torch.empty_strided = self._empty_strided
         torch._C._cuda_getDevice = None  # in a CUDA build, so that all allocation takes the route above
         torch.cuda.current_stream = lambda device=None: self.current_stream(self._index(device))
+        torch.cuda.get_allocator_backend = lambda: "native"
+        torch.Tensor.record_stream = lambda tensor, stream: self._record_stream(tensor, stream)
         torch.cuda.caching_allocator_alloc = self._caching_allocator_alloc
         torch.cuda.caching_allocator_delete = self._caching_allocator_delete
 
@@ -152,7 +157,15 @@ class Torch(Framework):
         pointer, owner = self._allocate_owned(
             0 if 0 in shape else offset + (last + 1) * dtype.itemsize, device
         )
-        return self.wrap(pointer and pointer + offset, shape, strides, dtype, device, owner)
+        tensor = self.wrap(pointer and pointer + offset, shape, strides, dtype, device, owner)
+        if pointer:  # torch's own storages are resizable, and imported ones are not
+            vars(tensor.untyped_storage()).update(block=pointer, resizable=lambda: True)
+        return tensor
+
+    def _record_stream(self, tensor, stream):
+        if pointer := getattr(tensor.untyped_storage(), "block", None):  # nothing happens for imported memory
+            with self._machine.locked():
+                self.pool.record_stream(pointer, self._machine.stream(stream.ptr, stream.device_id))
 
     def wrap(self, pointer, shape, strides, dtype, device, owner):
         """With no CUDA build, torch makes a CUDA tensor only from DLPack.
@@ -193,7 +206,10 @@ class Torch(Framework):
     def _caching_allocator_alloc(self, size, device=None, stream=None):
         device = self._index(device)
         stream = self.current_stream(device) if stream is None else stream
-        return self._allocate(size, device, getattr(stream, "ptr", stream)) if size else 0
+        try:
+            return self._allocate(size, device, getattr(stream, "ptr", stream)) if size else 0
+        except Refusal:
+            raise torch.cuda.OutOfMemoryError from None
 
     def _caching_allocator_delete(self, pointer):
         if pointer:
@@ -239,6 +255,9 @@ class Cupy(Framework):
         # Unlike torch's, CuPy's pool grows with no regard for a capture, and it may always have to grow.
         with self._machine.locked():
             self._machine.check_safe_during_capture("cudaMalloc by CuPy's pool")
+            fits = self.pool.fits(nbytes)
+        if not fits:
+            gc.collect()  # CuPy's last resort
         device = self.current_device()
         pointer, owner = self._allocate_owned(nbytes, device)
         return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(pointer, nbytes, owner, device), 0)

@@ -7,14 +7,14 @@ from contextlib import contextmanager
 import numpy as np
 from cuda_harness import Harness, View, framework_of, torch_dtype
 
-from dlbridge import driver
+from dlbridge import _postponed, driver
 from dlbridge.kernels import compiler
 from simulator import kernels, tasks
-from simulator.driver import Driver
+from simulator.driver import CONCURRENT_MANAGED_ACCESS, Driver
 from simulator.errors import Fault, Status
 from simulator.frameworks import Cupy, FrameworkStream, Owner, Torch
 from simulator.machine import DEVICES, PER_THREAD, Machine
-from simulator.streams import Capture, CaptureMode
+from simulator.streams import Capture, CaptureMode, Event
 
 _CAPTURE_MODES = {"torch": CaptureMode.GLOBAL, "cupy": CaptureMode.RELAXED}
 
@@ -34,6 +34,36 @@ class SimulatedHarness(Harness):
         compiler.compile_source = kernels.remembering_sources(compiler.compile_source)
         for framework in self._frameworks.values():
             framework.install()
+        _postponed.stop_reaper()  # its driver calls would come at any time
+
+    @contextmanager
+    def reaping(self):
+        _postponed.allow_reaper()
+        try:
+            yield
+        finally:
+            _postponed.stop_reaper()
+
+    @contextmanager
+    def pool_limit(self, pool, nbytes):
+        """Let a pool hand out only this many more bytes."""
+        pool = self.machine.pools[pool]
+        with self.machine.locked():
+            pool.limit = pool.taken + nbytes
+        try:
+            yield
+        finally:
+            pool.limit = None
+
+    @contextmanager
+    def no_concurrent_managed_access(self):
+        self._driver.attributes[CONCURRENT_MANAGED_ACCESS] = 0
+        driver.objection_to_host_access.cache_clear()
+        try:
+            yield
+        finally:
+            self._driver.attributes[CONCURRENT_MANAGED_ACCESS] = 1
+            driver.objection_to_host_access.cache_clear()
 
     @contextmanager
     def driver_calls(self):
@@ -63,11 +93,11 @@ class SimulatedHarness(Harness):
         with self.machine.locked():
             return len(self.machine.pools[pool].live)
 
-    def special_memory(self, kind, nbytes):
+    def special_memory(self, kind, nbytes, device=0):
         """The address and the owner of "pinned" or "managed" memory."""
         arena = self.machine.arena
         with self.machine.locked():
-            block = arena.allocate(nbytes, 0, kind=kind)
+            block = arena.allocate(nbytes, device, kind=kind)
         return block.pointer, Owner(self.machine, lambda: arena.release(block))
 
     def stream(self, framework, device=0, blocking=False):
@@ -81,6 +111,13 @@ class SimulatedHarness(Harness):
 
     def using(self, stream):
         return stream
+
+    def order(self, first, then, device=0):
+        with self.machine.locked():
+            first, then = (self.machine.stream(self.handle(each), device) for each in (first, then))
+            event = Event(first.context)
+            first.record(event)
+            then.wait(event)
 
     def fill(self, x, value):
         view = View.of(x)

@@ -91,10 +91,10 @@ class Machine:
                 if capture.forbids_unsafe_calls(self.thread.capture_mode):
                     capture.fail(Status.STREAM_CAPTURE_UNSUPPORTED, f"{call} during a capture")
 
-    def copy(self, destination, source, nbytes, stream):
-        """As cuMemcpyAsync. Returns whether the host had to wait."""
-        if not self.arena.find(source, nbytes):
-            source = ctypes.string_at(source, nbytes)  # pageable memory is staged before the call returns
+    def copy(self, destination, source, nbytes, stream, staged=True):
+        """As cuMemcpyAsync, which need not stage pageable memory. Returns whether the host had to wait."""
+        if staged and not self.arena.find(source, nbytes):
+            source = ctypes.string_at(source, nbytes)
         blocks = not self.arena.find(destination, nbytes)
         stream.enqueue(lambda: ctypes.memmove(destination, source, nbytes))
         if blocks:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from simulator.errors import Fault, Refusal, Status
 from simulator.streams import Capture, Stream
+from simulator.tasks import Task, run
 
 POISON = 0xFF  # NaN in every float type
 ARENA_BYTES = 64 << 30  # address space only; no address is used twice, except through a pool
@@ -75,6 +76,7 @@ class Allocation(NamedTuple):
     block: Block
     stream: Stream
     capture: Capture | None
+    other_streams: set  # from record_stream
 
 
 class Pool:
@@ -84,31 +86,62 @@ class Pool:
         self._arena = arena
         self._alignment = alignment
         self._free = collections.defaultdict(list)
+        self._awaited = []  # tasks that each put a freed block back
         self.live = {}  # by pointer
+        self.limit = None  # on the bytes that are not free
+
+    @property
+    def taken(self):
+        return sum(each.block.nbytes for each in self.live.values()) + sum(
+            nbytes for task, nbytes in self._awaited if not task.done
+        )
+
+    def fits(self, nbytes):
+        return self.limit is None or self.taken + nbytes <= self.limit
+
+    def record_stream(self, pointer, stream):
+        """As torch's: a freed block waits for what is then queued on this stream, unless it is its own."""
+        if stream is not self.live[pointer].stream:
+            self.live[pointer].other_streams.add(stream)
 
     def allocate(self, nbytes, stream):
+        if not self.fits(nbytes):
+            run([task for task, _ in self._awaited])
+        if not self.fits(nbytes):
+            raise Refusal(Status.OUT_OF_MEMORY)
         reusable = self._free[stream, nbytes]
         if reusable and not stream.capture:
             block = reusable.pop()
         else:
             block = self._arena.allocate(nbytes, stream.context.device, self._alignment)
-        self.live[block.pointer] = Allocation(block, stream, stream.capture)
+        self.live[block.pointer] = Allocation(block, stream, stream.capture, set())
         return block.pointer
 
     def free(self, pointer, stream=None):
         """Free in the order of `stream`, by default the allocating one."""
         if pointer not in self.live:
             raise Fault(Status.INVALID_VALUE, f"{pointer:#x} was freed twice, or by the wrong pool")
-        block, allocating_stream, capture = self.live.pop(pointer)
+        block, allocating_stream, capture, other_streams = self.live.pop(pointer)
         stream = stream or allocating_stream
-        if not capture:
+        if not capture and other_streams:
+            self._free_behind(block, stream, other_streams)
+        elif not capture:
             stream.enqueue_outside_capture(block.poison)
             self._free[stream, block.nbytes].append(block)
         elif stream.capture is capture and capture.valid:  # the graph keeps the block for its replays
             stream.enqueue(block.poison, eager=True)
 
+    def _free_behind(self, block, stream, other_streams):
+        def put_back():
+            block.poison()
+            self._free[stream, block.nbytes].append(block)
+
+        queued = set().union(*(each.ordered_frontier() for each in (stream, *other_streams)))
+        self._awaited.append((Task(put_back, queued, eager=True).submit(), block.nbytes))
+
     def trim(self):
         """Return the cached blocks. The device must be idle."""
+        self._awaited.clear()
         for blocks in self._free.values():
             for block in blocks:
                 self._arena.release(block)

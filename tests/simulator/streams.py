@@ -53,7 +53,7 @@ class Stream:
             return []
         return [each for each in self.context.captures if any(stream.blocking for stream in each.frontiers)]
 
-    def _ordered_frontier(self):
+    def ordered_frontier(self):
         """The frontier, with the implicit ordering between the legacy stream and blocking streams."""
         context = self.context
         if self is context.legacy_stream:
@@ -71,7 +71,7 @@ class Stream:
     def _next_dependencies(self):
         self.check_usable()
         if not self.capture:
-            return self._ordered_frontier()
+            return self.ordered_frontier()
         self.capture.check_valid()
         return self.capture.frontiers[self]
 
@@ -86,7 +86,7 @@ class Stream:
 
     def enqueue_outside_capture(self, action):
         """Eager work that stands for whatever the stream will be given next, and is never an error."""
-        self.frontier = {Task(action, self._ordered_frontier(), eager=True).submit()}
+        self.frontier = {Task(action, self.ordered_frontier(), eager=True).submit()}
 
     def record(self, event):
         if event.context is not self.context:
