@@ -12,6 +12,7 @@ from dlbridge._lease cimport Lease
 from dlbridge._streams cimport Stream, as_stream
 from dlbridge._tensor cimport Source, Tensor, summary, tensor_from_dlpack, tensor_from_managed
 from dlbridge.dlpack cimport DLDevice, DLTensor, kDLComplex, kDLCPU, kDLCUDA, kDLInt, kDLUInt
+from dlbridge.interop._torch_pool cimport note_loan, record_stream
 from dlbridge.interop._torch_storage cimport attach_storage, is_in_place, lease, note_lender
 
 cdef extern from *:
@@ -165,6 +166,7 @@ cdef class TorchAdapter(ExchangeAdapter):
             Py_DECREF(array)  # the table's reference
         if returning and tensor.extent.size:
             note_lender(call_method(untyped_storage, array), on_host(tensor.dl.device), <Lease>tensor.owner)
+        note_loan(array, tensor)
         return array
 
     def using_stream(self, stream, device_id):
@@ -193,6 +195,9 @@ cdef class TorchAdapter(ExchangeAdapter):
         if self.api == NULL:
             return as_stream(torch.cuda.current_stream(device_id))
         return ExchangeAdapter.stream_on(self, device_id)
+
+    cdef bint tell_pool(self, Tensor tensor, Stream stream) except -1:
+        return record_stream(tensor, stream)
 
     cdef int keep_storage(self, Tensor tensor) except -1:
         tensor.owner = tensor.storage = call_method(untyped_storage, tensor.origin)
