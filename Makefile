@@ -6,12 +6,13 @@ PIP := $(BIN)/python -m pip install --quiet
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.* Version: *\([0-9]*\).*/\1/p')
 CUDA := $(if $(filter 12,$(DRIVER)),12,13)
 WITH_CUDA := --no-build-isolation --editable '.[cuda$(CUDA),bench]' cupy-cuda$(CUDA)x==14.2.0
-SOURCES := setup.py $(wildcard $(addprefix */*.,pyx pxd) bridge/*.h bridge/include/*.h)
+CYTHON := $(shell find bridge kernels interop -name '*.pyx' -o -name '*.pxd')
+SOURCES := setup.py $(CYTHON) $(wildcard bridge/*.h bridge/include/*.h)
 # Each worker, and each process that it starts, opens a CUDA context, and a GPU has room for only so many.
 WORKERS := -n auto --maxprocesses 4 --dist worksteal
 STAGED := build/staged
 # The compiled modules that have a stub.
-STUBS := $(filter $(patsubst %.pyx,%.pyi,$(wildcard */*.pyx)),$(wildcard */*.pyi))
+STUBS := $(wildcard $(patsubst %.pyx,%.pyi,$(filter %.pyx,$(CYTHON))))
 COMPILED := $(subst /,.,$(patsubst %.pyi,dlbridge/%,$(STUBS:bridge/%=%)))
 
 .PHONY: demo test lint typecheck sanitize gpu-check generate
@@ -25,7 +26,7 @@ test: $(VENV)/dev $(VENV)/built
 lint: $(VENV)/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	PATH=$(BIN):$$PATH cython-lint $(wildcard */*.pyx */*.pxd tests/*/*.pyx)
+	PATH=$(BIN):$$PATH cython-lint $(CYTHON) $(wildcard tests/*/*.pyx)
 
 # mypy wants the packages nested as they are installed.
 typecheck: $(VENV)/dev $(VENV)/built

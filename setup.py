@@ -9,7 +9,12 @@ import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-FOLDERS = tomllib.loads(Path("pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
+TOP_FOLDERS = tomllib.loads(Path("pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
+FOLDERS = {
+    ".".join((package, *marker.parent.relative_to(top).parts)): marker.parent
+    for package, top in TOP_FOLDERS.items()
+    for marker in Path(top).rglob("__init__.py")
+}
 STAGED = Path("build/pxd")
 # GCC's inline memset starts slowly, and every new Tensor is cleared with it.
 POSIX_FLAGS = ["-fno-builtin-memset", "-O2", "-g0", "-fvisibility=hidden", "-fno-plt"]
@@ -21,7 +26,7 @@ def stage_declarations() -> None:
         target = STAGED.joinpath(*package.split("."))
         target.mkdir(parents=True, exist_ok=True)
         (target / "__init__.py").touch()
-        for declaration in Path(folder).glob("*.pxd"):
+        for declaration in folder.glob("*.pxd"):
             shutil.copy2(declaration, target)
 
 
@@ -35,7 +40,7 @@ extensions = [
         extra_compile_args=POSIX_FLAGS if os.name == "posix" else [],
     )
     for package, folder in FOLDERS.items()
-    for source in sorted(Path(folder).glob("*.pyx"))
+    for source in sorted(folder.glob("*.pyx"))
 ]
 setup(
     ext_modules=cythonize(

@@ -7,7 +7,7 @@ from typing import Any
 from dlbridge.benchmarks import arrays, gpu, libraries
 from dlbridge.benchmarks.case import Route
 from dlbridge.benchmarks.options import is_large
-from dlbridge.kernels import compiler
+from dlbridge.kernels.cuda import compiler
 
 NAME, THREADS = "add_vectors", 256
 SOURCE = """

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import TypeVar
 
 from dlbridge import CudaError, driver
-from dlbridge.kernels import compiler
+from dlbridge.kernels.cuda import compiler
 
 # Every function here needs driver.on_device(DEVICE_ID), and uses the legacy default stream, as the routes do.
 DEVICE_ID = 0

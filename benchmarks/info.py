@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dlbridge import CudaError, driver
 from dlbridge.benchmarks import environment
 from dlbridge.benchmarks.options import FRAMEWORKS
-from dlbridge.kernels import compiler, disk_cache
+from dlbridge.kernels.cuda import compiler, disk_cache
 
 BENCH_EXTRA = "pip install 'dlbridge[bench]'"
 

@@ -19,19 +19,19 @@ registry.frameworks.update(
     pyarrow=registry.Framework("dlbridge.interop._pyarrow:ArrowAdapter", ("pyarrow",), "pyarrow"),
 )
 registry.service_paths.update(
-    assign="dlbridge.kernels.operations:assign",
+    assign="dlbridge.kernels.ops.table:assign",
     autograd="dlbridge.interop.torch_autograd",
     conversion="dlbridge.interop._convert",
     driver="dlbridge.driver",
     duplicate="dlbridge.kernels._transfer:duplicate",
     export="dlbridge._export:export",
-    fuse="dlbridge.kernels.fusion:fused_op",
+    fuse="dlbridge.kernels.frontend.fuse:fused_op",
     is_operand="dlbridge.interop.protocols:is_operand",
-    ops="dlbridge.kernels.operations:OPS",
+    ops="dlbridge.kernels.ops.table:OPS",
     pickling="dlbridge.pickling",
-    plans="dlbridge.kernels.plan",
+    plans="dlbridge.kernels.runtime.plan",
     protocols="dlbridge.interop.protocols:adapter_for_type",
-    signatures="dlbridge.kernels.signatures",
+    signatures="dlbridge.kernels.user.parameters",
     torch_function="dlbridge.interop.wrapping:call_torch_function",
     traceable_call="dlbridge.interop.traceable:call",
     views="dlbridge.views",
@@ -61,8 +61,8 @@ from dlbridge.interop.wrapping import wrap
 from dlbridge.kernels import functions as _functions
 from dlbridge.kernels.entry_points import fuse, ops
 from dlbridge.kernels.functions import *  # noqa: F403
-from dlbridge.kernels.placement import options
-from dlbridge.kernels.user_kernel import kernel
+from dlbridge.kernels.runtime.placement import options
+from dlbridge.kernels.user._kernel import kernel
 from dlbridge.tracing import trace
 from dlbridge.views import broadcast_to, permute_dims, split
 

@@ -3,7 +3,7 @@
 cimport cython
 from cpython.pycapsule cimport PyCapsule_CheckExact, PyCapsule_IsValid
 from dlbridge._lookup cimport adapter_for, is_known_array
-from dlbridge.kernels._launch cimport as_scalar
+from dlbridge.kernels.runtime._launch cimport as_scalar
 
 import copy
 import numbers

@@ -8,10 +8,10 @@ import torch
 from dlbridge.interop._convert import outline, to_torch
 from dlbridge.interop.torch_gradients import Outline, backpropagate, call_for_torch, is_array, reads
 from dlbridge.interop.torch_stepwise import Stepwise
-from dlbridge.kernels._dispatch import Op
-from dlbridge.kernels.definition import Definition
-from dlbridge.kernels.namespace import xp
-from dlbridge.kernels.tapes import tape_of
+from dlbridge.kernels.frontend.definition import Definition
+from dlbridge.kernels.frontend.namespace import xp
+from dlbridge.kernels.frontend.tapes import tape_of
+from dlbridge.kernels.runtime._dispatch import Op
 
 
 def refuse_second_derivative() -> None:

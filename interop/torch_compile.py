@@ -15,9 +15,9 @@ from torch.types import Number
 from dlbridge.interop.torch_fakes import fake_results
 from dlbridge.interop.torch_gradients import backpropagate
 from dlbridge.interop.torch_stepwise import PlainDType, Stepwise
-from dlbridge.kernels._dispatch import Op, by_token
-from dlbridge.kernels.definition import Definition
-from dlbridge.kernels.namespace import xp
+from dlbridge.kernels.frontend.definition import Definition
+from dlbridge.kernels.frontend.namespace import xp
+from dlbridge.kernels.runtime._dispatch import Op, by_token
 
 
 def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from dlbridge._dtype import as_dtype
-from dlbridge.kernels._dispatch import Op
-from dlbridge.kernels.definition import Definition
-from dlbridge.kernels.fusion import Trace
-from dlbridge.kernels.iteration import VECTOR_BYTES
-from dlbridge.kernels.plan import Array, Operand, Request
+from dlbridge.kernels.cuda.index_space import VECTOR_BYTES
+from dlbridge.kernels.frontend.definition import Definition
+from dlbridge.kernels.frontend.fuse import Trace
+from dlbridge.kernels.runtime._dispatch import Op
+from dlbridge.kernels.runtime.plan import Array, Operand, Request
 
 
 def _example(number: Any) -> Any:

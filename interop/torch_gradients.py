@@ -11,10 +11,10 @@ from dlbridge._device import Device
 from dlbridge._dtype import DType
 from dlbridge._tensor import Tensor
 from dlbridge.interop._convert import from_dlpack, own_array, to_torch
-from dlbridge.kernels._dispatch import Op
-from dlbridge.kernels.namespace import xp
-from dlbridge.kernels.placement import options
-from dlbridge.kernels.tapes import as_gradient_of
+from dlbridge.kernels.frontend.namespace import xp
+from dlbridge.kernels.frontend.tapes import as_gradient_of
+from dlbridge.kernels.runtime._dispatch import Op
+from dlbridge.kernels.runtime.placement import options
 from dlbridge.views import broadcast_to
 
 _SCALARS = (int, float, complex, np.generic)

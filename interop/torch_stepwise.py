@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from dlbridge._dtype import DType, as_dtype
-from dlbridge.kernels._dispatch import Op
-from dlbridge.kernels.definition import Definition
-from dlbridge.kernels.promotion import ARITHMETIC_DTYPES, FLOAT8_DTYPES
-from dlbridge.kernels.symbols import ArraySymbol, Traced
+from dlbridge.kernels.frontend.definition import Definition
+from dlbridge.kernels.frontend.symbols import ArraySymbol, Traced
+from dlbridge.kernels.graph.promotion import ARITHMETIC_DTYPES, FLOAT8_DTYPES
+from dlbridge.kernels.runtime._dispatch import Op
 
 _DTYPE_FIELDS = {
     getattr(torch, dtype.name): (dtype.name, dtype.kind, dtype.bits, dtype.itemsize)

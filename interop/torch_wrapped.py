@@ -11,7 +11,7 @@ from dlbridge.interop.argument_gradients import match_gradients
 from dlbridge.interop.containers import arrays_in, map_arrays
 from dlbridge.interop.torch_autograd import dense, for_backward, is_differentiable, refuse_second_derivative
 from dlbridge.interop.wrapping import Wrapped
-from dlbridge.kernels.namespace import xp
+from dlbridge.kernels.frontend.namespace import xp
 
 
 def _refilled(structure: Any, arrays: Sequence[Any]) -> Any:

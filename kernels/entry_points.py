@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
-from dlbridge.kernels._dispatch import Op
+from dlbridge.kernels.runtime._dispatch import Op
 from dlbridge.registry import services
 
 

@@ -2,7 +2,7 @@
 # fmt: off
 """The public ops, declared without importing the table that defines them."""
 
-from dlbridge.kernels._dispatch import Op
+from dlbridge.kernels.runtime._dispatch import Op
 
 __all__ = [
     "abs", "acos", "acosh", "add", "all", "any", "argmax", "argmin", "asin", "asinh", "astype", "atan",

@@ -11,7 +11,7 @@ from simulator.errors import Status
 from simulator.streams import CaptureMode
 
 from dlbridge import driver
-from dlbridge.kernels import compiler
+from dlbridge.kernels.cuda import compiler
 
 FRAMEWORKS = ("torch", "cupy")
 ZEROS = np.zeros(64, np.float32)

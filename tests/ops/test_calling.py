@@ -8,6 +8,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -125,3 +126,11 @@ def test_a_fused_method_follows_its_copied_object():
     assert twin.fused(np.ones(1)) == 5
     with pytest.raises(TypeError, match="once it is bound"):
         db.fuse(Layer.scaled)
+
+
+def test_functions_pickled_by_the_first_release_open():
+    square, fused, wrapped, kernel = pickle.loads(
+        Path(__file__).with_name("functions_v1.pickle").read_bytes()
+    )
+    assert [each(torch.tensor(3)).item() for each in (square, fused, wrapped)] == [9, -3, -3]
+    assert kernel.compile() == ("int32*",)

@@ -15,8 +15,8 @@ from ops_support import (
 )
 
 import dlbridge as db
-from dlbridge.kernels.operations import assign
-from dlbridge.kernels.promotion import FLOAT8_DTYPES
+from dlbridge.kernels.graph.promotion import FLOAT8_DTYPES
+from dlbridge.kernels.ops.table import assign
 
 FLOAT8S = tuple(sorted(map(str, FLOAT8_DTYPES)))
 

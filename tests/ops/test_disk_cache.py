@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from dlbridge.kernels import compiler
+from dlbridge.kernels.cuda import compiler
 
 SOURCE = "__global__ void k(int* x) { *x = 1; }"
 
@@ -50,7 +50,7 @@ def test_an_unusable_folder_costs_only_recompiles(compiles, tmp_path):
 
 def test_a_reader_never_sees_half_of_a_concurrent_write(tmp_path):
     program = """
-from dlbridge.kernels import disk_cache
+from dlbridge.kernels.cuda import disk_cache
 import sys
 for _ in range(150):
     disk_cache.write("entry", sys.argv[1].encode() * 200_000, ("k",))

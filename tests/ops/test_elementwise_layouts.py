@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from ops_support import assert_close, element_strides, sample, seeded, shapes, views
 
 import dlbridge as db
-from dlbridge.kernels import compiler, iteration
+from dlbridge.kernels.cuda import compiler
+from dlbridge.kernels.cuda import index_space as iteration
 
 
 @seeded(60)

@@ -9,7 +9,7 @@ import pytest
 from ops_support import assert_close, sample
 
 import dlbridge as db
-from dlbridge.kernels import compiler
+from dlbridge.kernels.cuda import compiler
 
 
 def launches(op, *arguments):

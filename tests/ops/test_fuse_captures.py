@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import dlbridge as db
-from dlbridge.kernels import compiler
+from dlbridge.kernels.cuda import compiler
 
 ONE = np.ones(1, np.float32)
 SCALE = 1.0

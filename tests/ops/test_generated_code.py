@@ -7,7 +7,7 @@ from cuda.bindings import nvrtc
 from ops_support import sample
 
 import dlbridge as db
-from dlbridge.kernels import compiler
+from dlbridge.kernels.cuda import compiler
 
 WIDE_LOAD = r"ld\.global(\.nc)?\.(v4\.[fub]32|v2\.[fub]64)"
 WIDE_STORE = r"st\.global\.(v4\.[fub]32|v2\.[fub]64)"

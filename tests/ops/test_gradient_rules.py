@@ -6,7 +6,7 @@ import torch
 from ops_support import assert_close, sample
 
 import dlbridge as db
-from dlbridge.kernels.operations import FAMILIES
+from dlbridge.kernels.ops.table import FAMILIES
 
 IN_TORCH = {
     "relu": torch.relu,

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import dlbridge as db
-from dlbridge.kernels.operations import FAMILIES
+from dlbridge.kernels.ops.table import FAMILIES
 
 MANUAL = Path(__file__).parents[2] / "docs" / "ops.md"
 GENERATED = re.compile(r"(?s)(?<=test_ops_manual.py -->\n).*(?=<!-- End of the generated part -->)")

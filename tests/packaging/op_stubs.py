@@ -3,7 +3,7 @@
 import textwrap
 from pathlib import Path
 
-from dlbridge.kernels.operations import OPS
+from dlbridge.kernels.ops.table import OPS
 
 KERNELS = Path(__file__).parents[2] / "kernels"
 HEADER = "# Generated from the op table by `make generate`.\n# fmt: off\n"
@@ -23,7 +23,7 @@ def generated_files():
     return {
         KERNELS / "functions.py": (
             f'{HEADER}"""The public ops, declared without importing the table that defines them."""\n\n'
-            f"from dlbridge.kernels._dispatch import Op\n\n{names}"
+            f"from dlbridge.kernels.runtime._dispatch import Op\n\n{names}"
             "globals().update({name: Op(name) for name in __all__})\n"
         ),
         KERNELS / "functions.pyi": f"{HEADER}from typing import Any\n\n{names}\n{stubs}",

@@ -47,7 +47,7 @@ def test_a_wheel_built_from_the_sdist(tmp_path):
         names = archive.namelist()
         metadata = archive.read(next(name for name in names if name.endswith("/METADATA"))).decode()
     assert {name.partition("/")[0] for name in names if ".dist-info/" not in name} == {"dlbridge"}
-    assert {"dlbridge/py.typed", "dlbridge/capi.pxd", "dlbridge/kernels/cuda/map.cuh"} <= set(names)
+    assert {"dlbridge/py.typed", "dlbridge/capi.pxd", "dlbridge/kernels/cuda/include/map.cuh"} <= set(names)
     assert re.findall(r"(?m)^Requires-Dist: (\w+)[^;\n]*$", metadata) == ["numpy", "ml_dtypes"]
 
     python = install_and_run(wheel, tmp_path)

@@ -8,7 +8,7 @@ import numpy as np
 from cuda_harness import Harness, View, framework_of, torch_dtype
 
 from dlbridge import _postponed, driver
-from dlbridge.kernels import compiler
+from dlbridge.kernels.cuda import compiler
 from simulator import kernels, tasks
 from simulator.driver import CONCURRENT_MANAGED_ACCESS, Driver
 from simulator.errors import Fault, Status

@@ -6,7 +6,7 @@ import torch
 from torch.autograd import gradcheck
 
 import dlbridge as db
-from dlbridge.kernels.operations import OPS
+from dlbridge.kernels.ops.table import OPS
 
 
 def leaf(*shape, low=0.2, high=0.9, dtype=torch.float64, seed=0):

@@ -1,0 +1,1 @@
+"""Runs a scheduled graph on NumPy's loops."""

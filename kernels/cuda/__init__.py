@@ -1,0 +1,1 @@
+"""Lowers a scheduled graph to CUDA kernels, and compiles them."""

@@ -1,0 +1,132 @@
+"""Turns a program into CUDA C++. The text depends on the kernel's variant alone, never on a size or value."""
+
+import functools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from importlib import resources
+from typing import NamedTuple
+
+from dlbridge._dtype import DType
+from dlbridge.kernels.cuda import compiler
+from dlbridge.kernels.cuda.index_space import Access, Space
+from dlbridge.kernels.cuda.program import Program
+from dlbridge.kernels.graph import promotion
+from dlbridge.kernels.graph.nodes import Apply, Constant, Node, Reduce, Scalar
+from dlbridge.kernels.runtime.plan import Slot
+
+_HEADER_OF_DTYPE = {
+    promotion.FLOAT16: "float16",
+    promotion.BFLOAT16: "bfloat16",
+    promotion.COMPLEX64: "complex",
+    promotion.COMPLEX128: "complex",
+    **dict.fromkeys(promotion.FLOAT8_DTYPES, "float8"),
+}
+# Those before the generated text, and those after it.
+_HEADERS_OF_FAMILY = {
+    "map": ((), ("program", "map")),
+    "transpose": ((), ("program", "transpose")),
+    "reduce": (("block", "reducers"), ("program", "reduce")),
+    "softmax": (("block",), ("softmax",)),
+}
+# A template, so that it can come before the types of its parameters.
+_COMPUTE = """template <class Operands, class Inputs, class Results>
+INLINE void compute(const Operands& operands, const Inputs& inputs, Results& results, int lane) {"""
+
+
+class Kernel(NamedTuple):
+    function: int
+    operands: list[Slot | bytes]  # its first arguments
+
+
+@functools.cache
+def _header(name: str) -> str:
+    return (resources.files(__package__) / "include" / f"{name}.cuh").read_text(encoding="utf-8")
+
+
+def load_variant(
+    family: str,
+    space: Space,
+    dtypes: Iterable[DType],
+    constants: Mapping[str, int],
+    text: str,
+    device_id: int,
+) -> int:
+    """Load a family's kernel, given the constants and the generated text that its header expects."""
+    dtype_headers = sorted({_HEADER_OF_DTYPE[dtype] for dtype in dtypes if dtype in _HEADER_OF_DTYPE})
+    before, after = _HEADERS_OF_FAMILY[family]
+    parts = [
+        *map(_header, ("numbers", "real_math", *dtype_headers)),
+        f"using Index = int{space.index_bits};\nusing Count = uint{space.index_bits};",
+        f"constexpr int kArrays = {len(space.buffers)};",
+        *(f"constexpr int {name} = {value:d};" for name, value in constants.items()),
+        *map(_header, ("indexing", *before)),
+        text,
+        *map(_header, after),
+    ]
+    return compiler.load_kernel("\n".join(parts), f"dlbridge_{family}", device_id)
+
+
+def load_program(
+    family: str,
+    program: Program,
+    accesses: Sequence[Access],
+    constants: Mapping[str, int],
+    staged: Collection[int] = (),
+) -> Kernel:
+    """Load the kernel that runs `program`. The lists that it renders are described in program.cuh."""
+    # In the order of the kernel's parameters.
+    lists: dict[str, list[tuple[str, Slot | bytes]]] = {
+        name: [] for name in ("INPUTS", "STAGED", "OUTPUTS", "REDUCTIONS", "SCALARS")
+    }
+    leaves: dict[Node, str] = {}
+    for array, load in program.loads.items():
+        entry = f"{array}, {load.dtype}, {accesses[array]}"
+        lists["STAGED" if array in staged else "INPUTS"].append((entry, Slot(load.slot)))
+    for array, node in {**program.loads, **program.positions}.items():
+        leaves[node] = f"inputs.array{array}.lanes[lane]"
+    for array, (node, slot, *_) in enumerate(program.targets):
+        name, how = (
+            ("REDUCTIONS", _reducer(node)) if isinstance(node, Reduce) else ("OUTPUTS", accesses[array])
+        )
+        lists[name].append((f"{array}, {node.dtype}, {how}", Slot(slot)))
+    # Equal constants share a parameter, or a loop in a fused function would soon run out of them.
+    numbers: dict[tuple[DType, Slot | bytes], int] = {}
+    for node in program.nodes:
+        if isinstance(node, Scalar | Constant):
+            argument = Slot(node.slot) if isinstance(node, Scalar) else node.value.tobytes()
+            leaves[node] = f"operands.scalar{numbers.setdefault((node.dtype, argument), len(numbers))}"
+    lists["SCALARS"] = [(f"{number}, {dtype}", argument) for (dtype, argument), number in numbers.items()]
+
+    lines = [_macro(name, (entry for entry, _ in entries)) for name, entries in lists.items()]
+    lines += [_macro("POSITIONS", program.positions), _COMPUTE, *_statements(program, leaves), "}"]
+    dtypes = (node.dtype for node in program.nodes)
+    function = load_variant(family, program.space, dtypes, constants, "\n".join(lines), program.device_id)
+    return Kernel(function, [argument for entries in lists.values() for _, argument in entries])
+
+
+def _macro(name: str, entries: Iterable[object]) -> str:
+    return f"#define {name}(X)" + "".join(f" X({entry})" for entry in entries)
+
+
+def _reducer(node: Reduce) -> str:
+    return f"{node.reducer.cuda}<{node.loop}>"
+
+
+def _statements(program: Program, leaves: Mapping[Node, str]) -> Iterable[str]:
+    names = {node: f"v{number}" for number, node in enumerate(program.nodes)}
+
+    def read(node: Node, dtype: DType) -> str:
+        return names[node] if node.dtype is dtype else f"convert<{dtype}>({names[node]})"
+
+    for node in program.nodes:
+        if isinstance(node, Apply):
+            expression = node.function.cuda.format(*map(read, node.arguments, node.loop))
+            yield f"    const {node.dtype} {names[node]} = convert<{node.dtype}>({expression});"
+        elif node in leaves:
+            yield f"    const {node.dtype} {names[node]} = {leaves[node]};"
+    for array, (node, *_) in enumerate(program.targets):
+        if isinstance(node, Reduce):
+            value, *rest = node.arguments
+            terms = [read(value, node.loop), *(names[each] for each in (*rest, node.position) if each)]
+            yield f"    results.terms[lane].array{array} = {_reducer(node)}::term({', '.join(terms)});"
+        else:
+            yield f"    results.array{array}.lanes[lane] = {names[node]};"

@@ -1,0 +1,1 @@
+"""From Python to graphs: op definitions, stand-ins, `fuse` and gradients."""

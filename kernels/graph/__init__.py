@@ -1,0 +1,1 @@
+"""The expression graph, and the scheduler that cuts it into kernels."""

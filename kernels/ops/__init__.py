@@ -1,0 +1,1 @@
+"""The op table, one module for each family."""

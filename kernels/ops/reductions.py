@@ -1,0 +1,178 @@
+"""The reductions, one entry each: name, summary, dtype rule, CUDA reducer, NumPy function, derivative."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dlbridge._dtype import DType, as_dtype
+from dlbridge.kernels.cpu.sums import add_up
+from dlbridge.kernels.frontend.definition import Definition, Gradient, array_operand, bare_signature
+from dlbridge.kernels.frontend.derivatives import conj
+from dlbridge.kernels.frontend.namespace import xp
+from dlbridge.kernels.graph import promotion
+from dlbridge.kernels.graph.casting import cast
+from dlbridge.kernels.graph.nodes import Node, Position, Reduce, Reducer, Value
+from dlbridge.kernels.graph.shapes import (
+    Shape,
+    collapsed,
+    inherited_strides,
+    normalize_axes,
+    normalize_axis,
+    without_axes,
+)
+from dlbridge.kernels.ops.rules import NUMBERS, REALS, Rule
+from dlbridge.layouts import dense_strides
+from dlbridge.views import broadcast_to
+
+_ANY = Rule(("bool", *NUMBERS))
+_ORDERED = Rule(("bool", *REALS))
+
+
+def reduce_node(
+    reducer: Reducer,
+    arguments: Sequence[Node],
+    axes: Shape,
+    keepdims: object,
+    loop: DType,
+    dtype: DType,
+    position: Position | None = None,
+) -> Reduce:
+    """The first argument gives the shape that is reduced, and the result's axis order."""
+    domain = arguments[0].shape
+    shape, order = collapsed(domain, axes), arguments[0].strides_at(len(domain))
+    if not keepdims:
+        shape, order = without_axes(shape, axes), without_axes(order, axes)
+    strides = inherited_strides(shape, [order])
+    return Reduce(shape, strides, dtype, tuple(arguments), reducer, domain, axes, loop, position)
+
+
+def _count(shape: Shape, axes: Shape) -> int:
+    return math.prod(shape[axis] for axis in axes)
+
+
+def _check_not_empty(name: str, x: Node, axes: Shape) -> None:
+    if _count(x.shape, axes) == 0:
+        raise ValueError(f"{name} of no elements is undefined: shape {x.shape} is empty along axes {axes}")
+
+
+def _gradient(derivative: Callable[..., Any]) -> Gradient:
+    """derivative(g, y, x, axes) gets the result y and its gradient g with the reduced axes kept."""
+
+    def compute(grad: Any, result: Any, x: Any, axis: object) -> Any:
+        axes = normalize_axes(axis, len(x.shape))
+        shape = collapsed(x.shape, axes)
+        return derivative(grad.reshape(shape), result.reshape(shape), x, axes)
+
+    return lambda grad, result, x, *, axis=None, **_: (functools.partial(compute, grad, result, x, axis),)
+
+
+def _entry(
+    name: str, summary: str, build: Callable[..., Node], derivative: Callable[..., Any] | None
+) -> Definition:
+    # The derivatives of sum and mean take only the shape of x.
+    reads = ((),) if derivative in (_sum_derivative, _mean_derivative) else None
+    gradient = derivative and _gradient(derivative)
+    return Definition(name, summary, bare_signature(build), ("x",), build, gradient, gradient_reads=reads)
+
+
+def _accumulating(name: str, summary: str, reducer: Reducer, derivative: Callable[..., Any]) -> Definition:
+    """Integers are widened to 64 bits unless the caller names a dtype."""
+
+    def build(x: Value, /, *, axis: object = None, dtype: object = None, keepdims: bool = False) -> Node:
+        x = array_operand(x, name)
+        own = _ANY.common_dtype(name, (x,))
+        widened = {"bool": promotion.INT64, "int": promotion.INT64, "uint": promotion.UINT64}.get(
+            own.kind, own
+        )
+        result = widened if dtype is None else promotion.arithmetic_dtype(as_dtype(dtype))
+        if result not in (own, widened, promotion.compute_dtype(own)):
+            x = cast(x, result)
+        axes = normalize_axes(axis, len(x.shape))
+        return reduce_node(reducer, [x], axes, keepdims, promotion.compute_dtype(result), result)
+
+    return _entry(name, summary, build, derivative)
+
+
+def _folding(
+    name: str,
+    summary: str,
+    rule: Rule,
+    reducer: Reducer,
+    derivative: Callable[..., Any] | None = None,
+    needs_elements: bool = False,
+) -> Definition:
+    def build(x: Value, /, *, axis: object = None, keepdims: bool = False) -> Node:
+        x = array_operand(x, name)
+        dtype, axes = rule.common_dtype(name, (x,)), normalize_axes(axis, len(x.shape))
+        if needs_elements:
+            _check_not_empty(name, x, axes)
+        return reduce_node(reducer, [x], axes, keepdims, promotion.compute_dtype(dtype), dtype)
+
+    return _entry(name, summary, build, derivative)
+
+
+def _searching(name: str, summary: str, cuda: str, find: Callable[..., Any]) -> Definition:
+    def numpy(x: NDArray[Any], axes: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
+        return np.asarray(find(np.asarray(x, dtype), axes[0] if len(axes) == 1 else None))
+
+    def build(x: Value, /, *, axis: object = None, keepdims: bool = False) -> Node:
+        x = array_operand(x, name)
+        loop, rank = promotion.compute_dtype(_ORDERED.common_dtype(name, (x,))), len(x.shape)
+        axes = tuple(range(rank)) if axis is None else (normalize_axis(axis, rank),)
+        _check_not_empty(name, x, axes)
+        searched = tuple(extent if each in axes else 1 for each, extent in enumerate(x.shape))
+        position = Position(searched, dense_strides(searched), promotion.INT64, ())
+        return reduce_node(Reducer(cuda, numpy), [x], axes, keepdims, loop, promotion.INT64, position)
+
+    return _entry(name, summary, build, None)
+
+
+def _host_mean(x: NDArray[Any], axes: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
+    return np.asarray(add_up(x, axes, dtype) / _count(x.shape, axes))
+
+
+def _sum_derivative(g: Any, y: Any, x: Any, axes: Shape) -> Any:
+    return broadcast_to(g, x.shape)
+
+
+def _mean_derivative(g: Any, y: Any, x: Any, axes: Shape) -> Any:
+    return _sum_derivative(xp.divide(g, _count(x.shape, axes)), y, x, axes)
+
+
+def _prod_derivative(g: Any, y: Any, x: Any, axes: Shape) -> Any:
+    """The product of the other elements, without dividing by a zero."""
+    is_zero = xp.equal(x, 0)
+    nonzero = xp.where(is_zero, 1, x)
+    others = xp.prod(nonzero, axis=axes, keepdims=True) / nonzero
+    no_other_zero = xp.equal(xp.sum(is_zero, axis=axes, keepdims=True), is_zero)
+    return xp.where(no_other_zero, g * conj(others), 0)
+
+
+def _extreme_derivative(g: Any, y: Any, x: Any, axes: Shape) -> Any:
+    """Tied elements share the gradient evenly, as in torch.amax."""
+    chosen = xp.equal(x, y)
+    return g / xp.sum(chosen, axis=axes, keepdims=True) * chosen
+
+
+# fmt: off
+REDUCTIONS = (
+    _accumulating("sum", "Sum.", Reducer("Sum", add_up), _sum_derivative),
+    _accumulating("prod", "Product.", Reducer("Product", np.multiply.reduce), _prod_derivative),
+    _folding("mean", "Arithmetic mean; NaN of no elements.", _ANY._replace(computes="floating"),
+             Reducer("Mean", _host_mean), _mean_derivative),
+    _folding("max", "The largest element, or NaN.", _ORDERED,
+             Reducer("Max", np.maximum.reduce), _extreme_derivative, needs_elements=True),
+    _folding("min", "The smallest element, or NaN.", _ORDERED,
+             Reducer("Min", np.minimum.reduce), _extreme_derivative, needs_elements=True),
+    _searching("argmax", "The first index of the largest element, or of a NaN.", "ArgMax", np.argmax),
+    _searching("argmin", "The first index of the smallest element, or of a NaN.", "ArgMin", np.argmin),
+    _folding("any", "Whether any element is nonzero.", _ANY._replace(computes="bool"),
+             Reducer("Max", np.logical_or.reduce)),
+    _folding("all", "Whether every element is nonzero.", _ANY._replace(computes="bool"),
+             Reducer("Min", np.logical_and.reduce)),
+)
+# fmt: on

@@ -1,0 +1,1 @@
+"""Binding a call, finding its plan, and replaying it."""

@@ -1,0 +1,98 @@
+"""Compiling a user's kernel, and learning its parameter types from the compiler."""
+
+import functools
+import re
+import uuid
+from importlib import resources
+from typing import NamedTuple
+
+from dlbridge import driver
+from dlbridge._dtype import DType, as_dtype
+from dlbridge.errors import CompileError
+from dlbridge.kernels.cuda import compiler
+
+# The dtypes that each Kind in signature.cuh stands for; {} takes the width in bits.
+_KINDS = (
+    (), (), ("bool",), ("int8", "uint8"), ("int{}",), ("uint{}",), ("float{}",), ("bfloat16",),
+    ("float8_e4m3fn",), ("float8_e5m2",),
+)  # fmt: skip
+_VOID = 1
+# A qualified name with template arguments. It has no room for a call, an expression or a second statement.
+_IDENTIFIER = r"(?:::)?[^\W\d]\w*(?:::[^\W\d]\w*)*"
+_NAME = re.compile(rf"{_IDENTIFIER}(?: *<(?:[\w ,*<>]|::|-(?=\d))*>)?")
+
+
+class Parameter(NamedTuple):
+    """One of a kernel's parameters. For a pointer, the other fields are of what it points to."""
+
+    is_pointer: bool
+    is_const: bool
+    nbytes: int  # 0 for void and incomplete types
+    alignment: int
+    dtypes: tuple[DType, ...]  # of the arrays or scalars that fit; none for a struct, which takes any
+    text: str
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    symbol: str
+    parameters: tuple[Parameter, ...]
+
+
+def check_name(name: str) -> None:
+    depths = [
+        name.count("<", 0, end) - name.count(">", 0, end) for end in range(name.find("<") + 1, len(name))
+    ]
+    if not _NAME.fullmatch(name) or name.count("<") != name.count(">") or ("<" in name and min(depths) < 1):
+        raise ValueError(f"{name!r} is not a kernel's name; pass one like 'scale' or 'ns::scale<float, 4>'")
+
+
+def unique_options(source: str, options: tuple[str, ...]) -> tuple[str, ...]:
+    """A new kernel object reads the user's headers anew, so it must not match anything cached in memory."""
+    return (
+        (*options, f"-DDLBRIDGE_BUILD={uuid.uuid4().int >> 65}")
+        if compiler.reads_files(source, options)
+        else options
+    )
+
+
+def _decode(code: int) -> Parameter:
+    is_pointer, is_const, kind = bool(code & 1), bool(code & 2), code >> 2 & 63
+    lane_bytes, alignment, nbytes = code >> 8 & 255, code >> 16 & 0xFFFF, code >> 32
+    dtypes = tuple(as_dtype(pattern.format(8 * lane_bytes)) for pattern in _KINDS[kind])
+    if dtypes and nbytes > lane_bytes:  # float4 and its like, or a struct that starts like one
+        text = f"{dtypes[0]} x {nbytes // lane_bytes}"
+        if dtypes[0].name in ("float32", "float64"):
+            dtypes += (as_dtype(f"complex{16 * lane_bytes}"),)
+        if is_pointer:
+            dtypes += (as_dtype("uint8"),)
+    else:
+        text = str(dtypes[0]) if dtypes else "void" if kind == _VOID else f"struct of {nbytes} bytes"
+    text = f"{'const ' * is_const}{text}*" if is_pointer else text
+    return Parameter(is_pointer, is_const, nbytes, alignment, dtypes, text)
+
+
+def compile_kernel(source: str, name: str, options: tuple[str, ...], architecture: int) -> Compiled:
+    prelude = resources.files(__package__).joinpath("signature.cuh").read_text()
+    report = f"dlbridge_signature::report<decltype(dlbridge_signature::codes_of(&{name}))>"
+    text = f'{prelude}#line 1 "source"\n{source}\n'
+    try:
+        binary = compiler.compile_source(text, (name, report), architecture, options)
+    except CompileError as error:
+        # What follows this marker is about our name expressions, which the user never wrote.
+        log, _, about_names = str(error).partition("__nv_name_map")
+        if about_names and "error" not in log:
+            log = f"the source has no single __global__ function {name}; a template needs its <arguments>"
+        raise CompileError(f"cannot compile kernel {name}:\n{log.rstrip()}") from None
+    symbol, encoded = binary.lowered_names
+    return Compiled(
+        binary.cubin, symbol, tuple(_decode(int(code)) for code in re.findall(r"Lx(\d+)E", encoded))
+    )
+
+
+@functools.cache
+def load_kernel(
+    source: str, name: str, options: tuple[str, ...], device_id: int
+) -> tuple[int, tuple[Parameter, ...]]:
+    compiled = compile_kernel(source, name, options, driver.properties(device_id).architecture)
+    return driver.load_function(compiled.cubin, compiled.symbol, device_id), compiled.parameters
