@@ -19,8 +19,8 @@ registry.frameworks.update(
     pyarrow=registry.Framework("dlbridge.interop._pyarrow:ArrowAdapter", ("pyarrow",), "pyarrow"),
 )
 registry.service_paths.update(
-    assign="dlbridge.kernels.ops.table:assign",
-    autograd="dlbridge.interop.torch_autograd",
+    assign="dlbridge.kernels.ops.copying:assign",
+    autograd="dlbridge.interop._torch_node",
     conversion="dlbridge.interop._convert",
     driver="dlbridge.driver",
     duplicate="dlbridge.kernels._transfer:duplicate",
@@ -29,10 +29,9 @@ registry.service_paths.update(
     is_operand="dlbridge.interop.protocols:is_operand",
     ops="dlbridge.kernels.ops.table:OPS",
     pickling="dlbridge.pickling",
-    plans="dlbridge.kernels.runtime.plan",
     protocols="dlbridge.interop.protocols:adapter_for_type",
     signatures="dlbridge.kernels.user.parameters",
-    torch_function="dlbridge.interop.wrapping:call_torch_function",
+    torch_function="dlbridge.interop.torch_function:call",
     traceable_call="dlbridge.interop.traceable:call",
     views="dlbridge.views",
 )

@@ -117,11 +117,11 @@ cdef class Adapter(Source):
         """Whether `matmul` can take two of the framework's CUDA arrays of this floating dtype."""
         return False
 
-    def matmul(self, first, second):
+    def matmul(self, first, second, out=None):
         raise NotImplementedError
 
-    def record(self, op, operands, parameters):
-        """Run an op whose operands need gradients."""
+    def record(self, derivative, operands, device):
+        """Run a call whose operands need gradients. `device` is where, if some operand is elsewhere."""
         raise NotImplementedError
 
     cpdef Tensor adopt(self, object capsule, object stream=None):

@@ -3,6 +3,7 @@
 from libc.stdint cimport uint64_t
 from dlbridge cimport _streams
 from dlbridge._accepts cimport Accepts
+from dlbridge._adapter cimport Adapter
 from dlbridge._capsule cimport export_capsule
 from dlbridge._device cimport as_device, device_from_dlpack, on_cuda, on_host, same_place
 from dlbridge._lookup cimport adapter_named, kept_stream
@@ -16,16 +17,20 @@ cdef extern from "Python.h":
     void* PyEval_GetGlobals()
 
 
-cdef int check_caller(Tensor tensor) except -1:
-    """Refuse what the framework that is calling would abort on, or would write to though it is read-only.
-
-    The protocol does not name its consumer, but a from_dlpack that is written in Python is the calling frame.
-    """
+cdef Adapter calling_framework():
+    """The protocol does not name its consumer, but a from_dlpack that is written in Python is the calling frame."""
     cdef void* names = PyEval_GetGlobals()
     package = None if names == NULL else str((<dict>names).get("__name__")).partition(".")[0]
-    cdef Accepts accepts = adapter_named(package).accepts if package in frameworks else None
-    if accepts is None:
+    return adapter_named(package) if package in frameworks else None
+
+
+cdef int check_caller(Tensor tensor) except -1:
+    """Refuse what the framework that is calling would abort on, or would write to though it is read-only."""
+    cdef Adapter caller = calling_framework()
+    if caller is None or caller.accepts is None:
         return 0
+    cdef Accepts accepts = caller.accepts
+    package = caller.name
     if tensor.extent.lowest < 0 and accepts.strides == "non-negative":
         raise BufferError(
             f"{package} cannot take the negative strides {tensor.strides}; use dlbridge.to_{package}(x, copy=None)"
@@ -45,6 +50,13 @@ def export(Tensor tensor not None, stream, max_version, dl_device, copy):
     cdef bint moves = not (managed_to_host or same_place(tensor.dl.device, device))
     cdef Stream consumer = None
     cdef uint64_t flags = 0
+    cdef Adapter caller
+    # NumPy takes managed memory under its own label too, and names no stream.
+    cdef bint host_may_read = not moves and tensor.dl.device.device_type == kDLCUDAManaged and stream is None
+    if host_may_read and not (copy and managed_to_host):
+        objection = services["driver"].objection_to_host_access(tensor.dl.device.device_id)
+        if objection:
+            raise BufferError(f"{objection}; use dlbridge.convert(x, framework, device='cpu', copy=None)")
     if on_cuda(device):
         consumer = _streams.LEGACY if stream is None else as_stream(stream)
     elif on_host(device):
@@ -69,10 +81,15 @@ def export(Tensor tensor not None, stream, max_version, dl_device, copy):
     if tensor.extent.size and (tensor.readonly or tensor.extent.lowest < 0):
         check_caller(tensor)
     publish(tensor, "a DLPack capsule")
+    if host_may_read and consumer is not None:
+        block_host(stream_of(tensor), device.device_id, "the consumer may have no streams")
     if kept is not None:
         tensor = hand_over(tensor, kept)
     elif consumer is not None:
         make_ready(stream_of(tensor), consumer, device.device_id)
+        caller = calling_framework()
+        if caller is not None and not caller.has_streams:  # its adapter knows where it will read
+            tensor = caller.borrow(tensor)
     elif on_cuda(tensor.dl.device):
         block_host(stream_of(tensor), tensor.dl.device.device_id, "the consumer has no streams")
     cdef DLTensor relabelled = tensor.dl

@@ -13,6 +13,7 @@ from dlbridge._layout cimport Layout, check_ndim, fill_row_major, is_small_and_c
 from dlbridge._postponed cimport catch_up
 from dlbridge._release cimport Block, allocate_on_stream, hold, lend, lend_and_hold, loan_stream
 from dlbridge._streams cimport Stream, as_stream, handle_of, make_ready, order, same_stream
+from dlbridge._types cimport set_type_attribute
 from dlbridge.dlpack cimport (
     DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED, DLPACK_FLAG_BITMASK_READ_ONLY, DLDevice, DLTensor, kDLCPU,
     kDLCUDA,
@@ -21,10 +22,14 @@ from dlbridge.dlpack cimport (
 import numpy
 
 from dlbridge import registry, tracing
+from dlbridge.array_methods import ArrayMethods
 
 
 cdef object services = registry.services
 cdef list listeners = tracing.listeners
+cdef dict METHODS = {name: method for name, method in vars(ArrayMethods).items() if not name.startswith("_")}
+cdef frozenset REDIRECTING = frozenset([*METHODS, "amax", "amin"])
+cdef object NO_ELEMENTS = numpy.empty(0)
 cdef dict COMPARISONS = {
     Py_LT: "less", Py_LE: "less_equal", Py_EQ: "equal", Py_NE: "not_equal", Py_GT: "greater",
     Py_GE: "greater_equal",
@@ -166,6 +171,15 @@ cdef class Tensor:
         array = services["conversion"].to_numpy(self)
         return numpy.asarray(array, dtype=dtype, copy=copy)
 
+    def __array_function__(self, function, types, args, kwargs):
+        """Keeps `numpy.mean(tensor)` NumPy's own, which would otherwise call the method of that name."""
+        if not all([kind is Tensor or issubclass(kind, numpy.ndarray) for kind in types]):
+            return NotImplemented
+        if function.__name__ in REDIRECTING:
+            args = [numpy.asarray(each) if type(each) is Tensor else each for each in args]
+            kwargs = {key: numpy.asarray(each) if type(each) is Tensor else each for key, each in kwargs.items()}
+        return NO_ELEMENTS.__array_function__(function, (numpy.ndarray,), tuple(args), kwargs)
+
     @property
     def __numpy_dtype__(self):
         """For numpy.result_type, which jax.numpy.asarray calls. It would refuse what `dtype` gives."""
@@ -204,6 +218,11 @@ cdef class Tensor:
     def T(self):
         """A view with the axes reversed."""
         return services["views"].transpose(self)
+
+    @property
+    def mT(self):
+        """A view with the last two axes swapped."""
+        return services["views"].permute_dims(self, (*range(self.dl.ndim - 2), -1, -2))
 
     def reshape(self, *shape):
         """A view with another shape, in row-major order. One extent may be -1."""
@@ -376,6 +395,10 @@ cdef class Tensor:
 
     def __ixor__(self, other):
         return services["ops"]["bitwise_xor"](self, other, out=self)
+
+
+for method_name, method in METHODS.items():
+    set_type_attribute(Tensor, method_name.encode(), method)
 
 
 cdef object operate(str name, object left, object right):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
-Kind = Literal["share", "copy", "wait", "launch"]
+Kind = Literal["share", "copy", "wait", "launch", "trace"]
 
 
 class Event(NamedTuple):

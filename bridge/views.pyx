@@ -6,11 +6,13 @@ from libc.stdint cimport int64_t, uintptr_t
 from dlbridge._device cimport on_cuda, on_host
 from dlbridge._dtype cimport DType, as_dtype
 from dlbridge._layout cimport MAX_NDIM, fill_row_major, scaled_tuple
+from dlbridge._lookup cimport adapter_for
 from dlbridge._tensor cimport Tensor, alias, byte_count, derive, seal, summary
 
 import operator
 
 from dlbridge import registry
+from dlbridge.stand_in import StandIn
 
 cdef object services = registry.services
 
@@ -20,6 +22,18 @@ cdef Tensor as_tensor(object array):
     if tensor.dtype.packed:
         raise BufferError(f"{tensor.dtype} is packed below a byte, so it has no views; take .view('uint8')")
     return tensor
+
+
+cdef object as_viewable(object array):
+    """A Tensor, unless the array has to make its own views: a stand-in, or one that needs a gradient."""
+    if isinstance(array, StandIn):
+        return array
+    try:
+        return as_tensor(array)
+    except BufferError:
+        if adapter_for(array).read(array, None).needs_gradient:
+            return array
+        raise
 
 
 cdef Tensor view_of(Tensor parent, int ndim, const int64_t* shape, const int64_t* strides, int64_t offset):
@@ -113,7 +127,10 @@ def select(array, index):
 
 def permute_dims(x, /, axes):
     """A Tensor over `x` with its axes in this order."""
-    cdef Tensor tensor = as_tensor(x)
+    x = as_viewable(x)
+    if type(x) is not Tensor:
+        return x.permuted(axes) if isinstance(x, StandIn) else adapter_for(x).permute_dims(x, tuple(axes))
+    cdef Tensor tensor = x
     cdef int64_t shape[MAX_NDIM]
     cdef int64_t strides[MAX_NDIM]
     cdef unsigned long long seen = 0
@@ -142,8 +159,13 @@ def transpose(Tensor tensor not None):
 
 def broadcast_to(x, /, shape):
     """A Tensor over `x`, repeated to this shape. It is read-only if any element repeats."""
-    cdef Tensor tensor = as_tensor(x)
     cdef int64_t new_shape[MAX_NDIM]
+    x = as_viewable(x)
+    if isinstance(x, StandIn):
+        return x.broadcast(shape)
+    if type(x) is not Tensor:
+        return adapter_for(x).broadcast_to(x, scaled_tuple(read_extents(shape, new_shape), new_shape, 1))
+    cdef Tensor tensor = x
     cdef int64_t strides[MAX_NDIM]
     cdef int axis, ndim = read_extents(shape, new_shape), added = ndim - tensor.dl.ndim
     cdef bint fits = added >= 0
@@ -162,9 +184,9 @@ def broadcast_to(x, /, shape):
 
 def split(x, /, sections, axis=0):
     """Tensors over parts of `x`: that many equal ones, or cut at these indices, as in `numpy.split`."""
-    cdef Tensor tensor = as_tensor(x)
-    cdef int along = checked_axis(axis, tensor.dl.ndim)
-    extent = tensor.dl.shape[along]
+    tensor = as_viewable(x)
+    cdef int along = checked_axis(axis, tensor.ndim)
+    extent = tensor.shape[along]
     if hasattr(sections, "__len__"):
         cuts = [0, *sections, extent]
     elif operator.index(sections) > 0 and extent % sections == 0:
@@ -172,7 +194,7 @@ def split(x, /, sections, axis=0):
     else:
         raise ValueError(f"an axis of length {extent} does not split into {sections} equal parts")
     before = (slice(None),) * along
-    return [select(tensor, (*before, slice(start, stop))) for start, stop in zip(cuts, cuts[1:])]
+    return [tensor[(*before, slice(start, stop))] for start, stop in zip(cuts, cuts[1:])]
 
 
 cdef bint fit_shape(int ndim, int64_t* shape, int64_t size) noexcept:

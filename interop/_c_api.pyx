@@ -10,7 +10,7 @@ from dlbridge._driver cimport Handle
 from dlbridge._layout cimport compact_layout
 from dlbridge._lookup cimport adapter_for
 from dlbridge._streams cimport handle_of, new_stream
-from dlbridge._tensor cimport Tensor, adopt_on_stream, empty_beside, retain, stream_of
+from dlbridge._tensor cimport Tensor, adopt_on_stream, empty_beside, publish, retain, stream_of
 from dlbridge.capi cimport (
     DLBRIDGE_ALLOW_COPY, DLBRIDGE_API_VERSION, DLBRIDGE_COMPACT, DLBRIDGE_WRITABLE, DLBridgeAPI, DLBridgeView,
 )
@@ -30,6 +30,7 @@ cdef Tensor tensor_of(const DLBridgeView* view):
 
 
 cdef int show(Tensor tensor, DLBridgeView* view) except -1:
+    publish(tensor, "the C API")
     view.stream = <void*>handle_of(stream_of(tensor)) if on_cuda(tensor.dl.device) else NULL
     view.tensor = tensor.dl
     view.readonly = tensor.readonly

@@ -106,14 +106,13 @@ def own_array(Tensor tensor not None):
     return tensor.origin if same_view(current, tensor) and current.dtype is tensor.dtype else None
 
 
-def outline(array):
-    """The shape, dtype and device of any operand."""
-    cdef Tensor tensor = read_operand(array, True)
-    return tensor.shape, tensor.dtype, tensor.device
-
-
 def may_overlap(first, second):
     return ranges_overlap(read_operand(first, True), read_operand(second, True))
+
+
+def follows_its_framework(Tensor tensor not None):
+    """Whether it is ready on its framework's current stream, and not on one of its own."""
+    return tensor.fixed_stream is None
 
 
 def framework_of(array):

@@ -152,9 +152,9 @@ cdef class CuPyAdapter(Adapter):
     def multiplies(self, dtype):
         return dtype != "bfloat16"
 
-    def matmul(self, first, second):
+    def matmul(self, first, second, out=None):
         with driver.on_device(first.data.device_id):
-            return cupy.matmul(first, second)
+            return cupy.matmul(first, second, out=out)
 
     cdef int keep_storage(self, Tensor tensor) except -1:
         """An array over memory that dlbridge handed out stands aside, so that round trips form no chain."""

@@ -177,14 +177,22 @@ cdef class TorchAdapter(ExchangeAdapter):
     def multiplies(self, dtype):
         return torch.cuda.is_initialized() or torch.cuda.is_available()
 
-    def matmul(self, first, second):
+    def matmul(self, first, second, out=None):
+        if out is not None:  # which autocast leaves alone
+            return torch.matmul(first, second, out=out)
         if not torch.is_autocast_enabled():
             return torch.matmul(first, second)
         with torch.autocast("cuda", enabled=False):
             return torch.matmul(first, second)
 
-    def record(self, op, operands, parameters):
-        return registry.services["autograd"].record(op, operands, parameters)
+    def record(self, derivative, operands, device):
+        return registry.services["autograd"].record(derivative, operands, device)
+
+    def permute_dims(self, array, axes):
+        return array.permute(axes)
+
+    def broadcast_to(self, array, shape):
+        return array.broadcast_to(shape)
 
     cpdef int mark_written(self, Tensor tensor) except -1:
         if tensor.origin is not None:

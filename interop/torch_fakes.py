@@ -1,56 +1,86 @@
-"""The results that an op would give, for torch.compile's tensors that have symbolic shapes and no memory."""
+"""What an op would give, for torch.compile's tensors that have symbolic shapes and no memory."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from dlbridge._dtype import as_dtype
-from dlbridge.kernels.cuda.index_space import VECTOR_BYTES
+from dlbridge.kernels.frontend.autodiff import Derivative
 from dlbridge.kernels.frontend.definition import Definition
-from dlbridge.kernels.frontend.fuse import Trace
+from dlbridge.kernels.frontend.planner import graph_op, returns_its_operand
+from dlbridge.kernels.frontend.recording import Graph, Sizes, record_op
+from dlbridge.kernels.graph.simplify import as_result
 from dlbridge.kernels.runtime._dispatch import Op
-from dlbridge.kernels.runtime.plan import Array, Operand, Request
+from dlbridge.kernels.runtime.plan import VECTOR_BYTES, Array, Operand, Request
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def _example(number: Any) -> Any:
-    return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
+class Outline(NamedTuple):
+    """All that a compiled graph is built on. The last two are as in `Derivative`."""
+
+    outputs: tuple[Array, ...]
+    result_count: int  # 0 if the result is the operand itself
+    returns_tuple: bool
+    differentiable: tuple[bool, ...] = ()
+    saved_arrays: tuple[int, ...] = ()
 
 
-def _described(operand: Any) -> Operand:
-    if not isinstance(operand, torch.Tensor):
-        return None if operand is None else type(_example(operand))
-    shape, strides = (tuple(map(_example, numbers)) for numbers in (operand.shape, operand.stride()))
-    return Array(shape, strides, as_dtype(operand.dtype), VECTOR_BYTES)
+class SymbolicSizes(Sizes):
+    """The op is recorded for the example's extents, each of which stands for the symbols that have it."""
 
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._symbols: dict[int, list[Any]] = {0: [0], 1: [1]}
+        for extent in (extent for tensor in tensors for extent in tensor.shape):
+            self._symbols.setdefault(self.example(extent), []).append(extent)
 
-def fake_results(op: Op, operands: Sequence[Any], parameters: Mapping[str, Any]) -> Any:
-    """Plan for the example's sizes. Ops only pick extents among their operands', so each maps back."""
-    tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
-    described = tuple(map(_described, operands))
-    extents: dict[int, list[Any]] = {0: [0], 1: [1]}
-    for extent in (extent for tensor in tensors for extent in tensor.shape):
-        extents.setdefault(_example(extent), []).append(extent)
-
-    def symbolic(extent: int) -> Any:
-        first, *others = extents[extent]
+    def extent(self, example: int) -> Any:
+        first, *others = self._symbols.get(example, [example])
         for other in others:
             torch._check(other == first)  # the example could not tell these apart
         return first
 
-    def fake(result: Any) -> torch.Tensor:
-        order = sorted(range(len(result.shape)), key=lambda axis: -result.strides[axis])
-        shape, dtype = list(map(symbolic, result.shape)), getattr(torch, result.dtype.name)
-        return torch.empty_permuted(shape, order, dtype=dtype, device=tensors[0].device)
+    def example(self, value: Any) -> Any:
+        return value.node.hint if type(value) in _SYMBOLIC else value
 
-    if isinstance(op.definition, Definition):
-        # The layout is the same on both devices, and planning for the CPU compiles nothing.
-        on_cpu = {name: None if name == "device" else value for name, value in parameters.items()}
-        results = op.definition.plan(Request(described, on_cpu, None, None)).results
-        return fake(results[0] if results else described[0])  # astype(copy=False) gives its operand
-    trace = Trace(op.definition, described, parameters)
-    if trace.read_extents:  # so other sizes may give other results
-        for example, symbols in extents.items():
+    def fix(self) -> None:
+        for example, symbols in self._symbols.items():
             for symbol in symbols:
                 torch._check(symbol == example)
-    return tuple(map(fake, trace.results)) if trace.returns_tuple else fake(trace.results[0])
+        self._symbols = {}
+
+    def request(
+        self, operands: Sequence[Any], parameters: Mapping[str, Any], needed: Sequence[bool]
+    ) -> Request:
+        device = next(operand.device for operand in operands if isinstance(operand, torch.Tensor))
+        device_id = device.index if device.type == "cuda" else None
+        return Request(tuple(map(self._described, operands)), parameters, (), device_id, tuple(needed))
+
+    def _described(self, operand: Any) -> Operand:
+        if not isinstance(operand, torch.Tensor):
+            return None if operand is None else type(self.example(operand))
+        shape, strides = (tuple(map(self.example, numbers)) for numbers in (operand.shape, operand.stride()))
+        return Array(shape, strides, as_dtype(operand.dtype), VECTOR_BYTES)
+
+    def fake(self, array: Array, device: torch.device) -> torch.Tensor:
+        order = sorted(range(len(array.shape)), key=lambda axis: -array.strides[axis])
+        shape, dtype = list(map(self.extent, array.shape)), getattr(torch, array.dtype.name)
+        return torch.empty_permuted(shape, order, dtype=dtype, device=device)
+
+
+def outline_of(op: Op, request: Request, sizes: Sizes | None = None) -> tuple[Outline, Graph]:
+    """This compiles nothing."""
+    if isinstance(op.definition, Definition):
+        graph = record_op(op.definition, request, sizes)
+    else:
+        graph = op.definition.record(request, sizes)
+    count = 0 if returns_its_operand(graph) else len(graph.results)
+    derivative = Derivative(graph, request, graph_op) if count and any(request.needs_gradient) else None
+    nodes = [as_result(each.node) for each in (derivative.outputs if derivative else graph.results[:count])]
+    outputs = tuple(Array(node.shape, node.strides, node.dtype, VECTOR_BYTES) for node in nodes)
+    if derivative is None:
+        return Outline(outputs, count, graph.returns_tuple), graph
+    return Outline(
+        outputs, count, graph.returns_tuple, derivative.differentiable, derivative.saved_arrays
+    ), graph

@@ -5,9 +5,9 @@ from dlbridge cimport _lookup
 from dlbridge._adapter cimport Adapter
 from dlbridge._device cimport on_cuda
 from dlbridge._driver cimport enter_device, leave_device
-from dlbridge._lookup cimport adapter_for, adapter_named, read_operand
+from dlbridge._lookup cimport adapter_for, adapter_named, read_materialized, read_operand
 from dlbridge._streams cimport Stream, order, same_stream
-from dlbridge._tensor cimport Tensor, stream_of
+from dlbridge._tensor cimport Tensor, keep_for_its_stream, stream_of
 from dlbridge.interop._convert cimport share
 from dlbridge.interop._writes cimport Watch, mark_written, watch_for_autograd
 from dlbridge.interop.containers cimport Visitor, is_array
@@ -219,7 +219,7 @@ cdef class Wrapped:
         cdef Adapter target = adapter_named(self.framework)
         cdef Inward inward = Inward.__new__(Inward)
         inward.target, inward.copy, inward.detaches = target, self.copy, detaches
-        cdef Tensor tensor = read_operand(lead, True) if target.has_streams else None
+        cdef Tensor tensor = read_lead(lead, self.copy) if target.has_streams else None
         if tensor is None or not on_cuda(tensor.dl.device):
             return convert_and_call(function, args, kwargs, inward, caller)
         cdef int device_id = tensor.dl.device.device_id, pushed = enter_device(device_id)
@@ -229,10 +229,40 @@ cdef class Wrapped:
             # An immutable caller has no stream of its own.
             if same_stream(stream, target.stream_on(device_id)) or adapter_for(lead).immutable:
                 return convert_and_call(function, args, kwargs, inward, caller)
-            with on_stream(target, stream, device_id):
-                return convert_and_call(function, args, kwargs, inward, caller)
+            guests = own_tensors(target, arrays_in((args, kwargs)), device_id)
+            try:
+                with on_stream(target, stream, device_id):
+                    return convert_and_call(function, args, kwargs, inward, caller)
+            finally:
+                for guest in guests:
+                    keep_for_its_stream(guest)
         finally:
             leave_device(pushed)
+
+
+cdef Tensor read_lead(object lead, object copy):
+    """Where a call runs. With permission to copy, that may be where its first array is gathered."""
+    if copy is False:
+        return read_operand(lead, True)
+    try:
+        return adapter_for(lead).read(lead, None)
+    except BufferError as refusal:
+        return read_materialized(adapter_for(lead), lead, refusal)
+
+
+cdef list own_tensors(Adapter target, list arrays, int device_id):
+    """The target's own arrays, which need no hand-over and yet are about to be used on another stream."""
+    cdef list found = []
+    cdef Tensor tensor
+    for array in arrays:
+        if type(array) is Tensor or adapter_for(array) is target:
+            try:
+                tensor = read_operand(array, False)
+            except BufferError:
+                continue
+            if tensor.source is target and on_cuda(tensor.dl.device) and tensor.dl.device.device_id == device_id:
+                found.append(tensor)
+    return found
 
 
 cdef object convert_and_call(object function, tuple args, dict kwargs, Inward inward, Adapter caller):
@@ -244,11 +274,6 @@ cdef object convert_and_call(object function, tuple args, dict kwargs, Inward in
     if inward.hidden is not None:
         inward.check_nothing_lost(result)
     return result if caller is inward.target else outward(caller).visit(result)
-
-
-def call_torch_function(function, args, kwargs):
-    from dlbridge.interop.torch_function import call  # it imports torch
-    return call(function, args, kwargs)
 
 
 def wrap(function, framework, backward=None, *, copy=False):

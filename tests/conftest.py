@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 os.environ.setdefault("DLBRIDGE_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "kernel-cache"))
@@ -63,3 +64,16 @@ def cuda(request):
     harness = request.config.stash[_HARNESS]
     yield harness
     harness.finish()
+
+
+@pytest.fixture
+def cublas(cuda, monkeypatch):
+    """`cuda`, with matmul. The simulator has no cuBLAS, so NumPy plays CuPy's, on CuPy's stream."""
+
+    def matmul(first, second, out=None):
+        product = np.asarray(np.matmul(cuda.read(first), cuda.read(second)), order="C")
+        return cuda.cupy(product) if out is None else cuda.write(out, product)
+
+    if cuda.simulated:
+        monkeypatch.setattr("cupy.matmul", matmul)
+    return cuda

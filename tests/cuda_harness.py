@@ -114,6 +114,14 @@ class Harness(abc.ABC):
         self._wait(handle, view.device)
         return view.over(host).copy()
 
+    def write(self, x, values):
+        """Overwrite a compact array on its current stream, and wait."""
+        view = View.of(x)
+        handle = self.handle(self.current_stream(framework_of(x), view.device))
+        self._copy(view.pointer, values.ctypes.data, values.nbytes, handle, view.device)
+        self._wait(handle, view.device)
+        return x
+
     def wait(self, stream, device=0):
         """Block the host until one stream is idle. `device` says whose, for a default stream."""
         self._wait(self.handle(stream), device)

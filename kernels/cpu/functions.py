@@ -48,6 +48,10 @@ def complex_log1p(z: Values, out: Values) -> None:
     np.copyto(out.real, np.log1p(x * (2 + x) + y * y) / 2, where=near_zero)
 
 
+def rsqrt(x: Values, out: Values) -> None:
+    np.reciprocal(np.sqrt(x, out), out)
+
+
 def relu(x: Values, out: Values) -> None:
     np.maximum(x, 0, out=out)
 
@@ -57,9 +61,18 @@ def sigmoid(x: Values, out: Values) -> None:
     np.reciprocal(np.add(out, 1, out), out)
 
 
+def _evaluate(coefficients: list[float], u: Values) -> Any:
+    """A polynomial, whose highest coefficient comes first."""
+    total = np.zeros_like(u)
+    for coefficient in coefficients:
+        total *= u
+        total += coefficient
+    return total
+
+
 @functools.cache
 def _erfc_polynomial(degree: int) -> list[float]:
-    """The coefficients, highest first, of p in erfc(z) = t exp(p(2t - 1) - z²), where t = 2 / (2 + z)."""
+    """p in erfc(z) = t exp(p(2t - 1) - z²), where t = 2 / (2 + z)."""
 
     def exact(u: float) -> float:
         z = 4 / (u + 1) - 2
@@ -70,16 +83,25 @@ def _erfc_polynomial(degree: int) -> list[float]:
     return [float(coefficient) for coefficient in series.convert(kind=np.polynomial.Polynomial).coef[::-1]]
 
 
-def _normal_cdf(x: Values) -> Any:
-    z = np.abs(x) * math.sqrt(0.5)
+@functools.cache
+def _erf_series(terms: int) -> list[float]:
+    """p in erf(x) = x p(x²), Taylor's, for |x| < 1."""
+    return [2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(terms)][::-1]
+
+
+def _erfc(z: Values) -> Any:
+    """For z >= 0."""
     t = 2 / (2 + np.minimum(z, _LARGEST_ERFC_ARGUMENT))
-    u = 2 * t - 1
-    exponent = np.zeros_like(u)
-    for coefficient in _erfc_polynomial(10 if x.dtype == np.float32 else 24):
-        exponent *= u
-        exponent += coefficient
-    tail = t * np.exp(exponent - z * z) / 2
-    return np.abs((x >= 0) - tail)
+    return t * np.exp(_evaluate(_erfc_polynomial(10 if z.dtype == np.float32 else 24), 2 * t - 1) - z * z)
+
+
+def _erf(x: Values) -> Any:
+    near_zero = x * _evaluate(_erf_series(11 if x.dtype == np.float32 else 19), x * x)
+    return np.where(np.abs(x) < 1, near_zero, np.copysign(1 - _erfc(np.abs(x)), x))
+
+
+def _normal_cdf(x: Values) -> Any:
+    return np.abs((x >= 0) - _erfc(np.abs(x) * math.sqrt(0.5)) / 2)
 
 
 def _in_blocks(function: Callable[[Values], Any], x: Values, out: Values) -> None:
@@ -92,6 +114,10 @@ def _in_blocks(function: Callable[[Values], Any], x: Values, out: Values) -> Non
     ) as blocks:
         for source, target in blocks:
             target[...] = function(source)
+
+
+def erf(x: Values, out: Values) -> None:
+    _in_blocks(_erf, x, out)
 
 
 def normal_cdf(x: Values, out: Values) -> None:

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from dlbridge._dtype import DType
 from dlbridge.kernels.graph.shapes import Shape
-
-VECTOR_BYTES = 16
+from dlbridge.kernels.runtime.plan import VECTOR_BYTES
 
 _INT32_LIMIT = 1 << 31
 

@@ -1,51 +1,50 @@
-"""The part of an expression graph that one kernel computes, with its arrays numbered."""
+"""One stage as a kernel sees it, with its arrays numbered."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from dlbridge.kernels.cuda.index_space import VECTOR_BYTES, Buffer, Space
-from dlbridge.kernels.graph import nodes as graph
-from dlbridge.kernels.graph.nodes import Load, Node, Position, Reduce
+from dlbridge.kernels.cuda.index_space import Buffer, Space
+from dlbridge.kernels.graph.nodes import Load, Position, Reduce, walk
+from dlbridge.kernels.graph.schedule import Kind, Stage, Target
 from dlbridge.kernels.graph.shapes import Shape, broadcast_strides, collapsed
+from dlbridge.kernels.runtime.plan import VECTOR_BYTES
 
 
-class Target(NamedTuple):
-    """A result, and the memory that receives it."""
-
-    node: Node
-    slot: int
-    strides: Shape
-    alignment: int
-
-    def strides_over(self, shape: Shape) -> Shape:
-        if not isinstance(self.node, Reduce):
-            return broadcast_strides(shape, self.strides, len(shape))
-        strides = list(self.strides)
-        if len(strides) < len(shape):
-            for axis in self.node.axes:
-                strides.insert(axis, 0)
-        return broadcast_strides(collapsed(shape, self.node.axes), tuple(strides), len(shape))
+def _strides_over(target: Target, shape: Shape) -> Shape:
+    node, memory = target
+    if not isinstance(node, Reduce) or node.lines_up:
+        return memory.strides_at(len(shape))
+    strides = list(memory.strides)
+    for axis in node.axes:
+        strides.insert(axis, 0)
+    return broadcast_strides(collapsed(shape, node.axes), tuple(strides), len(shape))
 
 
 class Program:
     """Arrays are numbered in this order: the targets, the loads, the positions."""
 
-    def __init__(self, name: str, shape: Shape, targets: Sequence[Target], device_id: int) -> None:
-        self.name, self.targets, self.device_id = name, targets, device_id
-        hidden = [node.position for node, *_ in targets if isinstance(node, Reduce) and node.position]
-        self.nodes = graph.walk([*hidden, *(target.node for target in targets)])
+    def __init__(self, name: str, stage: Stage, device_id: int) -> None:
+        self.name, self.targets, self.device_id = name, stage.targets, device_id
+        targets, rank = stage.targets, len(stage.shape)
+        hidden = [node.position for node, _ in targets if isinstance(node, Reduce) and node.position]
+        self.nodes = walk([*hidden, *(target.node for target in targets)])
         self.loads = dict(enumerate((node for node in self.nodes if isinstance(node, Load)), len(targets)))
         self.positions = dict(
             enumerate(
                 (node for node in self.nodes if isinstance(node, Position)), len(targets) + len(self.loads)
             )
         )
-        self.outputs = [array for array, target in enumerate(targets) if not isinstance(target.node, Reduce)]
-        rank = len(shape)
+        # The row kernel's reductions. Their values are known inside it, and are written like any others.
+        self.totals = [node for node in self.nodes if isinstance(node, Reduce) and stage.kind is Kind.ROWS]
+        self.outputs = [
+            array for array, (node, _) in enumerate(targets) if self.totals or not isinstance(node, Reduce)
+        ]
         self.space = Space(
-            shape,
+            stage.shape,
             [
-                *(Buffer(each.strides_over(shape), each.node.dtype, each.alignment) for each in targets),
+                *(
+                    Buffer(_strides_over(each, stage.shape), each.node.dtype, each.memory.alignment)
+                    for each in targets
+                ),
                 *(Buffer(node.strides_at(rank), node.dtype, node.alignment) for node in self.loads.values()),
                 *(
                     Buffer(node.strides_at(rank), node.dtype, VECTOR_BYTES)

@@ -8,10 +8,9 @@ from dlbridge import driver
 from dlbridge.kernels.cuda import render
 from dlbridge.kernels.cuda.index_space import Access, Axis, Space, ceil_div, ceil_power_of_two, size
 from dlbridge.kernels.cuda.program import Program
+from dlbridge.kernels.graph.schedule import MOST_REDUCTIONS
 from dlbridge.kernels.graph.shapes import Shape
 from dlbridge.kernels.runtime.plan import Launch, Slot
-
-MOST_REDUCTIONS = 8  # whose states fit in one block's shared memory
 
 _THREADS, _MOST_THREADS = 256, 1024
 _STATE_BYTES = 24  # of the largest State in reducers.cuh
@@ -86,6 +85,7 @@ def reduce_launches(program: Program, axes: Shape, workspace: Slot) -> tuple[lis
         "kWidth": width,
         "kUnroll": unroll,
         "kMergeUnroll": _MERGE_LOADS,
+        "kStateBytes": _STATE_BYTES,
     }
     function, operands = render.load_program("reduce", program, accesses, constants)
     geometry = space.pack_axes(kept) + space.pack_axes(reduced)

@@ -25,6 +25,7 @@ _HEADERS_OF_FAMILY = {
     "map": ((), ("program", "map")),
     "transpose": ((), ("program", "transpose")),
     "reduce": (("block", "reducers"), ("program", "reduce")),
+    "rows": (("block", "reducers"), ("program", "rows")),
     "softmax": (("block",), ("softmax",)),
 }
 # A template, so that it can come before the types of its parameters.
@@ -80,14 +81,15 @@ def load_program(
     leaves: dict[Node, str] = {}
     for array, load in program.loads.items():
         entry = f"{array}, {load.dtype}, {accesses[array]}"
-        lists["STAGED" if array in staged else "INPUTS"].append((entry, Slot(load.slot)))
+        lists["STAGED" if array in staged else "INPUTS"].append((entry, load.address))
     for array, node in {**program.loads, **program.positions}.items():
         leaves[node] = f"inputs.array{array}.lanes[lane]"
-    for array, (node, slot, *_) in enumerate(program.targets):
-        name, how = (
-            ("REDUCTIONS", _reducer(node)) if isinstance(node, Reduce) else ("OUTPUTS", accesses[array])
-        )
-        lists[name].append((f"{array}, {node.dtype}, {how}", Slot(slot)))
+    for array, (node, memory) in enumerate(program.targets):
+        is_last = isinstance(node, Reduce) and not program.totals
+        name, how = ("REDUCTIONS", _reducer(node)) if is_last else ("OUTPUTS", accesses[array])
+        lists[name].append((f"{array}, {node.dtype}, {how}", memory.address))
+    for number, node in enumerate(program.totals):
+        leaves[node] = f"inputs.total{number}"
     # Equal constants share a parameter, or a loop in a fused function would soon run out of them.
     numbers: dict[tuple[DType, Slot | bytes], int] = {}
     for node in program.nodes:
@@ -97,6 +99,8 @@ def load_program(
     lists["SCALARS"] = [(f"{number}, {dtype}", argument) for (dtype, argument), number in numbers.items()]
 
     lines = [_macro(name, (entry for entry, _ in entries)) for name, entries in lists.items()]
+    if program.totals:
+        lines += _phase_lists(program, accesses)
     lines += [_macro("POSITIONS", program.positions), _COMPUTE, *_statements(program, leaves), "}"]
     dtypes = (node.dtype for node in program.nodes)
     function = load_variant(family, program.space, dtypes, constants, "\n".join(lines), program.device_id)
@@ -107,7 +111,29 @@ def _macro(name: str, entries: Iterable[object]) -> str:
     return f"#define {name}(X)" + "".join(f" X({entry})" for entry in entries)
 
 
-def _reducer(node: Reduce) -> str:
+def _phase_lists(program: Program, accesses: Sequence[Access]) -> list[str]:
+    """A reduction's phase is the number of reductions that must finish, one after another, before it."""
+    known_after: dict[Node, int] = {}
+    for node in program.nodes:
+        known_after[node] = max(map(known_after.__getitem__, node.arguments), default=0) + isinstance(
+            node, Reduce
+        )
+    last = max(known_after.values())
+    first_use = dict.fromkeys(program.nodes, last)
+    for node in reversed(program.nodes):
+        phase = known_after[node] - 1 if isinstance(node, Reduce) else first_use[node]
+        for argument in node.arguments:
+            first_use[argument] = min(first_use[argument], phase)
+    totals = (
+        f"{number}, {node.dtype}, {_reducer(node)}, {known_after[node] - 1}"
+        for number, node in enumerate(program.totals)
+    )
+    phased = (f"{array}, {accesses[array]}, {first_use[node]}" for array, node in program.loads.items())
+    return [_macro("TOTALS", totals), _macro("PHASED", phased), f"constexpr int kLastPhase = {last};"]
+
+
+def _reducer(node: Node) -> str:
+    assert isinstance(node, Reduce)
     return f"{node.reducer.cuda}<{node.loop}>"
 
 
@@ -123,8 +149,10 @@ def _statements(program: Program, leaves: Mapping[Node, str]) -> Iterable[str]:
             yield f"    const {node.dtype} {names[node]} = convert<{node.dtype}>({expression});"
         elif node in leaves:
             yield f"    const {node.dtype} {names[node]} = {leaves[node]};"
-    for array, (node, *_) in enumerate(program.targets):
-        if isinstance(node, Reduce):
+    for number, total in enumerate(program.totals):
+        yield f"    results.term{number}[lane] = {read(total.arguments[0], total.loop)};"
+    for array, (node, _) in enumerate(program.targets):
+        if isinstance(node, Reduce) and not program.totals:
             value, *rest = node.arguments
             terms = [read(value, node.loop), *(names[each] for each in (*rest, node.position) if each)]
             yield f"    results.terms[lane].array{array} = {_reducer(node)}::term({', '.join(terms)});"

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from dlbridge import driver
 from dlbridge.kernels.cuda import render
 from dlbridge.kernels.cuda.index_space import (
-    VECTOR_BYTES,
     Access,
     Axis,
     Space,
@@ -15,7 +14,7 @@ from dlbridge.kernels.cuda.index_space import (
     size,
 )
 from dlbridge.kernels.graph import promotion
-from dlbridge.kernels.runtime.plan import Launch, Slot
+from dlbridge.kernels.runtime.plan import VECTOR_BYTES, Launch, Slot
 
 _SOURCE, _RESULT = 0, 1
 _WARP = 32

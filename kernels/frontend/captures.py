@@ -1,131 +1,207 @@
-"""Notices when something that a traced function reads from outside its arguments has changed.
+"""What a traced function reads from outside its arguments, so that a change to it is noticed.
 
 The function's bytecode names each global, closure variable and attribute that it reads; helpers and
-containers are followed. What cannot be followed (an array, a random generator) counts as always changed.
+containers are followed. What cannot be shown to be fixed (an array, a random generator) is taken to change
+at every call.
 """
 
 import builtins
-import dis
+import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from collections import deque
+from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from dlbridge._dtype import DType
+from dlbridge._device import Device
+from dlbridge._dtype import DType, as_dtype
+from dlbridge.kernels.frontend import numpy_names
+from dlbridge.kernels.frontend.bytecode import Scope, scan
 from dlbridge.kernels.runtime._dispatch import Op
+from dlbridge.kernels.runtime.plan import Read
 
-_VALUES = (bool, int, float, complex, str, bytes, range, np.number, np.bool_)
-_IMMUTABLE = (*_VALUES, type(None), type(...), enum.Enum, DType, np.dtype, np.ufunc)
-_PURE_MODULES = ("dlbridge", "math", "cmath", "operator", "_operator")
+_VALUES = (bool, int, float, complex, str, bytes, range, type(None), type(...))
+_CONTAINERS = (list, set, dict)
+_PURE_MODULES = ("math", "cmath", "operator", "_operator", "numbers")
 _IMPURE_BUILTINS = ("__import__", "eval", "exec", "globals", "input", "open", "super")
-
-
-class _UntraceableError(Exception):
-    pass
+# The methods that namedtuple and dataclass write, which look at the fields alone.
+_RECORD_METHODS = """__new__ __init__ __post_init__ __repr__ __eq__ __hash__ __lt__ __le__ __gt__ __ge__
+    __setattr__ __delattr__ __getnewargs__ __getstate__ __setstate__ __replace__ __annotate_func__ _make
+    _replace _asdict""".split()  # noqa: SIM905
+# Once in doubt, only so many more functions are searched for the classes and dtypes that they name.
+_SEARCHED_IN_DOUBT = 8
 
 
 class Captures:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        # Each way of reading something, and what it gave. None if the function must be traced at each call.
-        self.reads: list[tuple[Callable[[], object], object]] | None = None
-        self._visited: dict[int, object] = {}
+    """Made just before a trace, and closed just after it. It then never changes, so threads may share it.
+
+    doubt: why the trace holds for one call only, if so. `reads` is then None.
+    array_class: the name of an array type that the function mentions, which no stand-in would be.
+    dtype_spellings: the frameworks' dtypes that it mentions, if it may tell them by identity or by hash.
+    """
+
+    def __init__(self, *roots: object) -> None:
+        self.doubt: str | None = None
+        self.array_class: str | None = None
+        self.uses_type = self._uses_identity = False
+        self._reads: list[Read] = []
+        self._dtypes: dict[DType, object] = {}
+        self._pending, self._searches_left = deque(roots), _SEARCHED_IN_DOUBT
+        visited = {}
+        while self._pending:
+            if id(value := self._pending.popleft()) not in visited:
+                visited[id(value)] = value
+                self._watch(value)
+        self.dtype_spellings = self._dtypes if self._uses_identity else {}
+
+    @property
+    def reads(self) -> list[Read] | None:
+        return None if self.doubt else self._reads
+
+    def close(self) -> None:
+        if not (self.doubt or self.unchanged()):
+            self.doubt = "something that it reads changed while it was traced"
 
     def unchanged(self) -> bool:
-        """After a False answer, which precedes a new trace, changes count from now."""
-        if self.reads is not None:
-            try:
-                for read, seen in self.reads:
-                    if (current := read()) is not seen and not _equal(current, seen):
-                        break
-                else:
-                    return True
-            except Exception:  # deleted since: the trace will report it, if it matters
-                pass
-        self.reads, self._visited = [], {}
-        self.add(self._function)
-        return False
-
-    def add(self, value: object) -> None:
-        """Watch everything that code could read through `value`."""
         try:
-            self._watch(value)
-        except _UntraceableError:
-            self.reads = None
+            return not self.doubt and all(
+                _equal(read(owner, key), seen) for read, owner, key, seen in self._reads
+            )
+        except Exception:  # deleted since: a new trace will report it, if it matters
+            return False
 
-    def _read(self, read: Callable[[], Any]) -> Any:
-        if self.reads is None:
-            raise _UntraceableError
+    def _cannot_follow(self, what: str) -> None:
+        self.doubt = self.doubt or f"it uses {what}, which may change unseen"
+
+    def _read(self, read: Callable[[Any, Any], Any], owner: object, key: object = None) -> Any:
         try:
-            value = read()
+            value = read(owner, key)
         except Exception:
-            raise _UntraceableError from None
-        self.reads.append((read, value))
+            self._cannot_follow(f"a missing {key}")
+            return None
+        self._reads.append((read, owner, key, value))
         return value
 
     def _watch(self, value: Any) -> None:
-        if _is_fixed(value) or id(value) in self._visited:
-            return
-        self._visited[id(value)] = value
-        parts: Sequence[object] = ()
-        if isinstance(value, FunctionType | MethodType):
+        """Watch everything that code could read through `value`."""
+        kind = type(value)
+        if (dtype := _foreign_dtype(value)) is not None:
+            self._dtypes.setdefault(dtype, value)
+        elif kind is FunctionType or (kind is MethodType and type(value.__func__) is FunctionType):
             self._watch_code(value)
-        elif isinstance(value, Op):
-            parts = [getattr(value.definition, "function", None)]
-        elif isinstance(value, functools.partial):
-            parts = [value.func, value.args, value.keywords]
-        elif isinstance(value, tuple | frozenset):
-            parts = list(value)
-        elif type(value) in (list, set):
-            parts = self._read(functools.partial(tuple, value))
-        elif type(value) is dict:
-            parts = self._read(lambda: (*value, *value.values()))
-        else:
-            raise _UntraceableError
-        for part in parts:
-            self._watch(part)
+        elif kind is Op:
+            self._pending.append(getattr(value.definition, "function", None))
+        elif kind is functools.partial:
+            self._pending += value.func, value.args, value.keywords
+        elif kind in _CONTAINERS:
+            self._uses_identity |= kind is not list and bool(value)
+            self._pending += self._read(_contents, value)
+        elif kind is slice:
+            self._pending += value.start, value.stop, value.step
+        elif isinstance(value, tuple | frozenset) and _has_no_code(kind):
+            self._uses_identity |= isinstance(value, frozenset)
+            self._pending += value
+        elif dataclasses.is_dataclass(kind) and _has_no_code(kind):
+            self._pending += [self._read(getattr, value, field.name) for field in dataclasses.fields(kind)]
+        elif isinstance(value, enum.Enum) and _has_no_code(kind):
+            self._pending.append(value.value)
+        elif not _is_fixed(value):
+            if isinstance(value, type) and hasattr(value, "shape") and hasattr(value, "dtype"):
+                self.array_class = value.__name__
+            self._cannot_follow(f"a {kind.__name__}" if kind is not type else f"the class {value.__name__}")
 
-    def _watch_code(self, callee: FunctionType | MethodType) -> None:
-        function = callee.__func__ if isinstance(callee, MethodType) else callee
-        if not isinstance(function, FunctionType):
-            raise _UntraceableError
-        code = function.__code__
+    def _watch_code(self, callee: Any) -> None:
+        function = callee.__func__ if type(callee) is MethodType else callee
+        self._searches_left -= self.doubt is not None
+        if self._searches_left < 0:
+            return
+        code = self._read(getattr, function, "__code__")
+        found = scan(code)
+        self._uses_identity |= found.compares_identity
+        if found.imports:
+            self._cannot_follow("an import statement")
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        for is_global, name, attributes in dict.fromkeys(_loads(code)):
-            if is_global:
-                if name in function.__globals__ or name in _IMPURE_BUILTINS or not hasattr(builtins, name):
-                    self._follow(
-                        self._read(functools.partial(function.__globals__.__getitem__, name)), attributes
-                    )
+        for scope, name, attributes in found.loads:
+            if scope is Scope.GLOBAL:
+                self._follow(self._read_global(function, name), attributes)
             elif name in cells:
-                self._follow(self._read(functools.partial(getattr, cells[name], "cell_contents")), attributes)
-            elif isinstance(callee, MethodType) and name == code.co_varnames[0]:
+                self._follow(self._read(getattr, cells[name], "cell_contents"), attributes)
+            elif callee is not function and name == code.co_varnames[0]:
                 self._follow(callee.__self__, attributes)
-        self._watch((function.__defaults__, function.__kwdefaults__, vars(function) or None))
+        self._pending += [self._read(getattr, function, name) for name in ("__defaults__", "__kwdefaults__")]
+        self._pending.append(vars(function) or None)
+
+    def _read_global(self, function: Any, name: str) -> Any:
+        value = self._read(dict.get, function.__globals__, name)
+        if name in function.__globals__:
+            return value
+        self.uses_type |= name == "type"
+        if name in _IMPURE_BUILTINS:
+            self._cannot_follow(f"{name}()")
+        return self._read(dict.get, function.__builtins__, name)
 
     def _follow(self, value: object, attributes: Sequence[str]) -> None:
         """Watch value.a.b, which is all that this expression can read of `value`."""
         for attribute in attributes:
             if type(value) is list and attribute == "append":
                 return
-            if _is_fixed(value) or type(value) in (list, set, dict):
+            if type(value) in (*_VALUES, *_CONTAINERS, tuple, frozenset):
                 break
-            value = self._read(functools.partial(getattr, value, attribute))
-        self._watch(value)
+            if type(value) is ModuleType and vars(value).get(attribute) is not None:
+                value = self._read(dict.get, vars(value), attribute)
+            else:
+                value = self._read(getattr, value, attribute)
+        self._pending.append(value)
+
+
+def _contents(container: Any, _: object) -> tuple[object, ...]:
+    return (*container, *container.values()) if type(container) is dict else tuple(container)
+
+
+def _foreign_dtype(value: object) -> DType | None:
+    is_scalar_class = isinstance(value, type) and (issubclass(value, np.generic) or hasattr(value, "dtype"))
+    if type(value) is DType or not (is_scalar_class or type(value).__name__.lower().endswith("dtype")):
+        return None
+    try:
+        return as_dtype(value)
+    except TypeError:
+        return None
+
+
+def _has_no_code(kind: type) -> bool:
+    """Whether nothing of this class runs users' Python code, or holds a value that could be replaced."""
+    fields = getattr(kind, "__dataclass_fields__", getattr(kind, "__members__", ()))
+    return all(
+        name in _RECORD_METHODS
+        or name in fields
+        or type(member).__name__ in ("_tuplegetter", "member_descriptor", "getset_descriptor")
+        or (
+            name.startswith("_")
+            and not isinstance(member, FunctionType | property | classmethod | staticmethod)
+        )
+        for base in kind.__mro__
+        if base.__module__ not in ("builtins", "enum", "torch")
+        for name, member in vars(base).items()
+    )
 
 
 def _is_fixed(value: object) -> bool:
+    if type(value) in (*_VALUES, DType, Device) or isinstance(value, np.number | np.bool_):
+        return True
     if isinstance(value, ModuleType):
-        return value.__name__ in _PURE_MODULES
+        return value.__name__ in (*_PURE_MODULES, "dlbridge")
+    module = getattr(value, "__module__", None)
     if isinstance(value, BuiltinFunctionType):
-        return value.__module__ in _PURE_MODULES
+        name = value.__name__
+        return module in _PURE_MODULES or (
+            getattr(builtins, name, None) is value and name not in _IMPURE_BUILTINS
+        )
     if isinstance(value, type):
-        return value.__module__ == "builtins" or issubclass(value, np.generic)
-    # The last covers the frameworks' own dtype objects.
-    return isinstance(value, _IMMUTABLE) or type(value).__name__.lower() == "dtype"
+        return module in ("builtins", "numbers") or issubclass(value, np.generic)
+    return module == "dlbridge.views" or type(value).__name__ == "device" or numpy_names.is_fusable(value)
 
 
 def _equal(current: Any, seen: Any) -> bool:
@@ -136,26 +212,5 @@ def _equal(current: Any, seen: Any) -> bool:
         return len(current) == len(seen) and all(map(_equal, current, seen))
     if isinstance(current, MethodType):
         return bool(current == seen)
-    return isinstance(current, _VALUES) and repr(current) == repr(seen)  # tells 0.0 from -0.0
-
-
-def _loads(code: CodeType) -> Iterator[tuple[bool, str, tuple[str, ...]]]:
-    """Each variable read, in nested code too: whether it is global, its name, and the attributes taken."""
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    for position, instruction in enumerate(instructions):
-        opname, argument = instruction.opname, instruction.argval
-        if opname == "IMPORT_NAME":
-            raise _UntraceableError
-        is_global = opname in ("LOAD_GLOBAL", "LOAD_NAME")
-        if is_global or "LOAD_FAST" in opname or "DEREF" in opname:
-            attributes = []
-            for following in instructions[position + 1 :]:
-                if following.opname not in ("LOAD_ATTR", "LOAD_METHOD") or following.is_jump_target:
-                    break
-                attributes.append(following.argval)
-            *earlier, last = argument if isinstance(argument, tuple) else (argument,)  # 3.13 pairs loads
-            yield from ((is_global, name, ()) for name in earlier)
-            yield is_global, last, tuple(attributes)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _loads(constant)
+    is_value = type(current) in _VALUES or isinstance(current, np.generic)
+    return is_value and repr(current) == repr(seen)  # tells 0.0 from -0.0

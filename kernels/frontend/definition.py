@@ -1,4 +1,4 @@
-"""The record that states an op, and the Op that is made from it."""
+"""The record that states an op."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -6,60 +6,43 @@ from dataclasses import dataclass
 from inspect import BoundArguments, Parameter, Signature
 from typing import Any
 
-from dlbridge.kernels.frontend.planner import plan_graph
-from dlbridge.kernels.graph import nodes as graph
 from dlbridge.kernels.graph.nodes import Node, Value
-from dlbridge.kernels.runtime._dispatch import Op
 from dlbridge.kernels.runtime.plan import Plan, Request
 
-Gradient = Callable[..., tuple[Callable[[], Any] | None, ...]]
-Reads = tuple[tuple[str, ...], ...]
+Gradient = Callable[..., Sequence[Callable[[], Any] | None]]
+# Plans the op when it is all there is to run, given its node. None leaves that to the scheduler.
+OwnPlanner = Callable[[str, Node, Request], Plan | None]
 
 
 @dataclass(frozen=True)
 class Definition:
     """One op.
 
-    `gradient(grad, result, *operands, **parameters)` takes Tensors and Python scalars, and returns one entry
-    per operand: None, or a function of no arguments that computes that operand's gradient. Call only those
-    that are needed. The gradient may still have the result's shape and dtype, and may be `grad` itself or a
-    broadcast view of it. If `gradient` is None the result carries no gradient.
+    `gradient(grad, result, *operands, **parameters)` gets stand-ins, and returns one entry per operand: None,
+    or a function of no arguments that computes that operand's gradient. That may still have the result's
+    shape and dtype. If `gradient` is None the result carries no gradient.
     """
 
     name: str
     summary: str
     signature: Signature  # without `out`
     operands: tuple[str, ...]
-    # Takes the op's arguments with graph values for operands. None if the op cannot be part of a graph.
-    build: Callable[..., Node] | None
+    build: Callable[..., Node]  # takes the op's arguments, with graph values for operands
     gradient: Gradient | None = None
-    planner: Callable[["Definition", Request], Plan] | None = None  # by default, the graph is planned
-    # For each operand, whose values its gradient reads, by name: "result" and operands. Only those are kept
-    # for the backward pass. By default, all of them.
-    gradient_reads: Reads | None = None
+    planner: OwnPlanner | None = None
+    variadic: bool = False  # its one operand is a sequence of operands
+    is_view: bool = False
+    makes_extents: bool = False  # its result may have an extent that no operand has
 
     def node(self, values: Sequence[Value | None], parameters: Mapping[str, Any]) -> Node:
-        if self.build is None:
-            raise TypeError(f"{self.name} cannot be fused; call it before or after the fused function")
-        arguments = dict(zip(self.operands, values, strict=True))
+        arguments: dict[str, Any] = dict(
+            zip(self.operands, [values] if self.variadic else values, strict=True)
+        )
         for name, value in arguments.items():
             if value is None and self.signature.parameters[name].default is not None:
                 raise TypeError(f"{self.name}() needs an array or a number for {name}, not None")
         node: Node = call_by_name(self.build, self.signature, {**arguments, **parameters})
         return node
-
-    def node_for(self, request: Request) -> Node:
-        values = [graph.operand_value(slot, operand) for slot, operand in enumerate(request.operands)]
-        return self.node(values, request.parameters)
-
-    def plan(self, request: Request) -> Plan:
-        if self.planner:
-            return self.planner(self, request)
-        return plan_graph(self.name, [self.node_for(request)], request)
-
-    def op(self, declared: Op | None = None) -> Op:
-        op = declared or Op(self.name)
-        return op.define(with_out(self.signature), self.operands, self.plan, self, self.summary)
 
 
 def call_by_name(function: Callable[..., Any], signature: Signature, arguments: Mapping[str, Any]) -> Any:
@@ -84,18 +67,14 @@ def bare_signature(function: Callable[..., Any]) -> Signature:
     return Signature([each.replace(annotation=Parameter.empty) for each in parameters])
 
 
-def define(
-    *operands: str,
-    gradient: Gradient | None = None,
-    planner: Callable[[Definition, Request], Plan] | None = None,
-    reads: Reads | None = None,
-) -> Callable[[Callable[..., Node]], Definition]:
+def define(*operands: str, **fields: Any) -> Callable[[Callable[..., Node]], Definition]:
     """States an op by the function that builds its node, which also gives the name, signature and summary."""
 
     def definition(build: Callable[..., Node]) -> Definition:
         summary = " ".join((build.__doc__ or "").split())
-        name = build.__name__.lstrip("_")
-        return Definition(name, summary, bare_signature(build), operands, build, gradient, planner, reads)
+        return Definition(
+            build.__name__.strip("_"), summary, bare_signature(build), operands, build, **fields
+        )
 
     return definition
 

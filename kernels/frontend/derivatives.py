@@ -1,26 +1,24 @@
-"""Makes an elementwise op's gradient rule from its derivatives, each of which runs as one fused kernel."""
+"""What the ops' gradient rules, and the ops that are made of others, are written with."""
 
-import dis
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from dlbridge._dtype import DType
-from dlbridge.kernels.frontend.definition import Definition, Gradient, positional_signature
+from dlbridge.kernels.frontend import view_ops
+from dlbridge.kernels.frontend.definition import Gradient
 from dlbridge.kernels.frontend.namespace import xp
-from dlbridge.kernels.frontend.symbols import ArraySymbol
-from dlbridge.kernels.graph import nodes as graph
+from dlbridge.kernels.frontend.recording import Recorded, Recorder
+from dlbridge.kernels.frontend.symbols import ArraySymbol, Tracing
 from dlbridge.kernels.graph import promotion
-from dlbridge.kernels.graph.casting import cast
-from dlbridge.kernels.graph.nodes import Node, Value
-from dlbridge.kernels.runtime._dispatch import Op
+from dlbridge.kernels.graph.nodes import Node
+from dlbridge.kernels.runtime.plan import Request
 
 # derivative(g, y, *operands) is one operand's gradient, given the result y and its gradient g.
 Derivative = Callable[..., Any]
 
 
 def unchanged(g: Any, *_: Any) -> Any:
-    """The derivative that needs no kernel."""
+    """The derivative that computes nothing."""
     return g
 
 
@@ -29,50 +27,30 @@ def conj(x: Any) -> Any:
     return xp.conj(x) if x.dtype.kind == "complex" else x
 
 
-def traced_op(name: str, function: Callable[..., Any], arity: int) -> Op:
-    """An op that runs `function` on operands widened to the first one's compute dtype, and rounds once."""
-
-    def build(first: Node, *others: Value) -> Node:
-        wide = promotion.compute_dtype(first.dtype)
-        nodes = [_widened(value, graph.common_dtype([value, first])) for value in (first, *others)]
-        result: Node = function(*map(ArraySymbol, nodes)).node
-        if isinstance(result, graph.Apply) and first.dtype is wide:
-            return result
-        return cast(result, first.dtype if result.dtype is wide else result.dtype)
-
-    operands = tuple(f"x{number}" for number in range(arity))
-    return Definition(name, "", positional_signature(operands), operands, build).op()
+def widened(x: Any) -> Any:
+    """Half types are computed in float32, so that a formula of several ops rounds once."""
+    return xp.astype(x, promotion.compute_dtype(x.dtype), copy=False)
 
 
-def _widened(value: Value, dtype: DType) -> Node:
-    dtype = promotion.compute_dtype(dtype)
-    return value if isinstance(value, Node) and value.dtype is dtype else cast(value, dtype)
+def _beside(g: ArraySymbol, value: Any) -> Any:
+    """An array or a number, as an array of the dtype in which it is computed with g."""
+    if type(value) is ArraySymbol:
+        return xp.astype(value, promotion.compute_dtype(promotion.result_dtype([value, g])), copy=False)
+    dtype = promotion.compute_dtype(promotion.result_dtype([value.__class__, g]))
+    return g.call(view_ops.from_number, [value], dtype=dtype)
 
 
-def values_read(derivative: Derivative | None, operands: Sequence[str]) -> tuple[str, ...]:
-    """Which of the result and the operands a derivative mentions, so that an entry need not say it twice."""
-    if derivative is None:
-        return ()
-    code = derivative.__code__
-    loads = (each.argval for each in dis.get_instructions(code) if "FAST" in each.opname)
-    mentioned = {name for load in loads for name in (load if isinstance(load, tuple) else [load])}
-    mentioned.update(code.co_cellvars)
-    # Arguments past the named parameters are reached through *args, whose name comes next.
-    return tuple(
-        value
-        for position, value in enumerate(("result", *operands), 1)
-        if code.co_varnames[min(position, code.co_argcount)] in mentioned
-    )
+def gradient_rule(*derivatives: Derivative | None) -> Gradient:
+    """An elementwise op's rule, from one derivative for each operand."""
+
+    def run(derivative: Derivative, g: ArraySymbol, *values: Any) -> Any:
+        return g if derivative is unchanged else derivative(*(_beside(g, value) for value in (g, *values)))
+
+    return lambda *arguments, **_: [each and functools.partial(run, each, *arguments) for each in derivatives]
 
 
-def gradient_rule(name: str, *derivatives: Derivative | None) -> Gradient:
-    @functools.cache
-    def kernel(derivative: Derivative) -> Derivative:
-        if derivative is unchanged:
-            return derivative
-        return traced_op(f"{name}_backward", derivative, len(derivatives) + 2)
-
-    def gradient(*arguments: Any, **_: Any) -> tuple[Callable[[], Any] | None, ...]:
-        return tuple(each and functools.partial(kernel(each), *arguments) for each in derivatives)
-
-    return gradient
+def composed(function: Callable[..., Any], *arguments: Node) -> Node:
+    """The node that a function of ops makes of these nodes."""
+    tracing = Tracing(Recorder("", Request((), {}, (), None)))
+    result: Node = function(*(tracing.symbol(Recorded(node)) for node in arguments)).node
+    return result

@@ -1,22 +1,18 @@
-"""@fuse: a Python function of ops, traced into one expression graph and planned like a single op."""
+"""@fuse: a Python function of ops, traced into one graph and planned like a single op."""
 
-import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from dlbridge._dtype import DType
+from dlbridge import tracing as events
 from dlbridge.kernels.frontend.captures import Captures
-from dlbridge.kernels.frontend.definition import bare_signature, call_by_name, positional_signature, with_out
-from dlbridge.kernels.frontend.planner import plan_graph
-from dlbridge.kernels.frontend.symbols import ArraySymbol, Formula, ScalarSymbol
-from dlbridge.kernels.graph import nodes as graph
-from dlbridge.kernels.graph import promotion
-from dlbridge.kernels.graph.casting import cast
-from dlbridge.kernels.graph.nodes import Load, Node, Scalar
+from dlbridge.kernels.frontend.definition import bare_signature, call_by_name, with_out
+from dlbridge.kernels.frontend.namespace import xp
+from dlbridge.kernels.frontend.planner import plan_call
+from dlbridge.kernels.frontend.recording import Graph, Recorded, Recorder, Sizes, Term
+from dlbridge.kernels.frontend.symbols import MOST_CALLS, ArraySymbol, ScalarSymbol, Tracing
 from dlbridge.kernels.runtime._dispatch import Op
-from dlbridge.kernels.runtime.plan import Operand, Plan, Request
+from dlbridge.kernels.runtime.plan import Request
 
 
 class Fused:
@@ -41,104 +37,51 @@ class Fused:
             raise ValueError(f"static names {unknown}, but {self.name} has the parameters {list(parameters)}")
         self.operands = tuple(name for name in parameters if name not in static)
         self.static = tuple(static)
-        self.captures = Captures(function)
-        self.taping: Op | None = None  # made by tapes.py, once a gradient is needed
 
-    def op(self) -> Op:
-        return Op(self.name).define(with_out(self.signature), self.operands, self.plan, self)
+    def inline(self, tracing: Tracing, operands: Sequence[Term], parameters: Mapping[str, Any]) -> Any:
+        """Run the function on stand-ins of its own. As from a real call, each result is a new array."""
+        symbols = [tracing.symbol(operand, is_argument=True) for operand in operands]
+        arguments = dict(zip(self.operands, symbols, strict=True))
+        returned = call_by_name(self.function, self.signature, {**arguments, **parameters})
+        if type(returned) is ArraySymbol or not isinstance(returned, tuple | list):
+            return self._result(tracing, returned)
+        return tuple(self._result(tracing, each) for each in returned or [None])
 
-    def inline(self, operands: Sequence[Any], parameters: Mapping[str, Any]) -> Any:
-        """Run the Python function itself."""
-        arguments = dict(zip(self.operands, operands, strict=True))
-        return call_by_name(self.function, self.signature, {**arguments, **parameters})
-
-    def plan(self, request: Request) -> Plan:
-        self.captures.add(tuple(request.parameters.values()))
-        trace = Trace(self, request.operands, request.parameters)
-        if not trace.derived:
-            return trace.plan(request)
-
-        # Python computes the derived scalars at each call, for an inner op that takes them as operands.
-        def plan_inner(inner_request: Request) -> Plan:
-            # They differ if `out` overlaps an operand, which is then copied.
-            operands = inner_request.operands[: len(self.operands)]
-            current = trace if operands == request.operands else Trace(self, operands, request.parameters)
-            return current.plan(inner_request)
-
-        formulas = [formula for formula, _ in trace.derived]
-        names = [f"x{slot}" for slot in range(len(self.operands) + len(formulas))]
-        inner = Op(self.name).define(with_out(positional_signature(names)), names, plan_inner)
-        return Plan(
-            composite=lambda *operands, out: inner(*operands, *[each(operands) for each in formulas], out)
-        )
-
-
-class Trace:
-    """One run of a function on stand-ins."""
-
-    def __init__(self, fused: Fused, operands: Sequence[Operand], parameters: Mapping[str, Any]) -> None:
-        self._name, self._operand_count = fused.name, len(operands)
-        self._scalars: dict[tuple[Formula, DType], Scalar] = {}
-        self._unclaimed_slots: dict[Formula, int] = {}
-        self._loads: set[Node] = set()
-        # The scalars that need a slot beyond the operands: computed ones, and second dtypes of an argument.
-        self.derived: list[tuple[Formula, Scalar]] = []
-        self.arguments = [self._symbol(*each) for each in enumerate(operands)]
-        reads_before = ArraySymbol.extent_reads
-        self.returned = returned = fused.inline(self.arguments, parameters)
-        self.read_extents = ArraySymbol.extent_reads != reads_before
-        self.returns_tuple = isinstance(returned, tuple | list)
-        self.results: list[Node] = []
-        for value in (returned or [None]) if self.returns_tuple else [returned]:
-            self.results.append(self._result(value))
-
-    def plan(self, request: Request) -> Plan:
-        for _, scalar in self.derived:
-            actual = request.operands[scalar.slot]
-            if isinstance(actual, type) and not promotion.holds(scalar.dtype, actual):
-                raise TypeError(
-                    f"a power of {self._name}'s scalar arguments came out as a {actual.__name__}, where "
-                    f"it is used as {scalar.dtype}; pass the base as a {actual.__name__}"
-                )
-        return plan_graph(self._name, self.results, request, self.returns_tuple)
-
-    def _symbol(self, slot: int, operand: Operand) -> ArraySymbol | ScalarSymbol | None:
-        if isinstance(operand, type):
-            formula = operator.itemgetter(slot)
-            self._unclaimed_slots[formula] = slot
-            return ScalarSymbol(operand, formula, self._store)
-        if isinstance(load := graph.operand_value(slot, operand), Load):
-            self._loads.add(load)
-            return ArraySymbol(load)
-        return None
-
-    def _store(self, formula: Formula, dtype: DType) -> Scalar:
-        if (formula, dtype) not in self._scalars:
-            slot = self._unclaimed_slots.pop(formula, self._operand_count + len(self.derived))
-            self._scalars[formula, dtype] = scalar = Scalar((), (), dtype, (), slot)
-            if slot >= self._operand_count:
-                self.derived.append((formula, scalar))
-        return self._scalars[formula, dtype]
-
-    def _result(self, value: object) -> Node:
-        if not isinstance(value, ArraySymbol):
-            found = "a scalar" if isinstance(value, ScalarSymbol) else f"a {type(value).__name__}"
+    def record(self, request: Request, sizes: Sizes | None = None) -> Graph:
+        captures = Captures(self.function, *request.parameters.values())
+        tracing = Tracing(Recorder(self.name, request, sizes=sizes), MOST_CALLS)
+        tracing.dtype_spellings = captures.dtype_spellings
+        returned = self.inline(tracing, tracing.recorder.inputs, request.parameters)
+        if captures.array_class and (tracing.was_asked_a_type or captures.uses_type):
             raise TypeError(
-                f"{self._name} returned {found}; a fused function returns a tensor computed from its "
+                f"{self.name} tests for {captures.array_class}, but it is traced with stand-ins, once for "
+                "every framework; test the argument before the call, and pass the answer as a static one"
+            )
+        captures.close()
+        if captures.doubt and events.listeners:
+            events.emit("trace", self.name, reason=f"it is traced at every call, as {captures.doubt}")
+        returns_tuple = type(returned) is tuple
+        results = [each._term for each in (returned if returns_tuple else [returned])]
+        return tracing.recorder.graph(results, returns_tuple)._replace(captures=captures)
+
+    def _result(self, tracing: Tracing, value: Any) -> Any:
+        if type(value) is not ArraySymbol:
+            found = "a scalar" if type(value) is ScalarSymbol else f"a {type(value).__name__}"
+            raise TypeError(
+                f"{self.name} returned {found}; a fused function returns a tensor computed from its "
                 "arguments, or a tuple of them"
             )
-        own = self._loads | set(self._scalars.values())
-        if any(isinstance(node, Load | Scalar) and node not in own for node in graph.walk([value.node])):
-            raise TypeError(f"{self._name} used a value kept from another fused call; pass it as an argument")
-        # Each result is written by a node of its own.
-        if isinstance(value.node, Load):
-            return cast(value.node, value.dtype)
-        return dataclasses.replace(value.node) if value.node in self.results else value.node
+        array = tracing.term(value)
+        assert isinstance(array, Recorded)
+        return tracing.symbol(array) if array.call else xp.copy(value)
 
 
 def fused_op(function: Callable[..., Any], static: Sequence[str]) -> Op:
     fused = Fused(function, [static] if isinstance(static, str) else static)
-    op = fused.op()
+    planner = functools.partial(plan_call, fused.record)
+    op = Op(fused.name).define(with_out(fused.signature), fused.operands, planner, fused, static=True)
     functools.update_wrapper(op, function, updated=())
-    op.watch(fused.captures)
     return op
+
+
+fused_op.__module__ = "dlbridge.kernels.frontend.fuse"  # what a pickle names

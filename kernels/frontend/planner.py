@@ -1,71 +1,94 @@
-"""From an expression graph to a plan, on either device."""
+"""From a graph to a plan, on either device, and from anything that records a graph to an op."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Sequence
 
-from dlbridge._layout import Layout
-from dlbridge.kernels.cpu.interpreter import host_function
-from dlbridge.kernels.cuda.index_space import VECTOR_BYTES
-from dlbridge.kernels.cuda.map import map_launch
-from dlbridge.kernels.cuda.program import Program, Target
-from dlbridge.kernels.cuda.reduce import MOST_REDUCTIONS, reduce_launches
-from dlbridge.kernels.graph import nodes as graph
-from dlbridge.kernels.graph.nodes import Node, Reduce, Scalar
-from dlbridge.kernels.graph.shapes import Shape
-from dlbridge.kernels.runtime.plan import Launch, Plan, Request, Slot, result_layout
+from dlbridge.kernels.cpu import lower as cpu
+from dlbridge.kernels.cuda import lower as cuda
+from dlbridge.kernels.frontend.autodiff import Derivative
+from dlbridge.kernels.frontend.definition import Definition, positional_signature, with_out
+from dlbridge.kernels.frontend.recording import Graph, record_op
+from dlbridge.kernels.graph.nodes import Node, Scalar, walk
+from dlbridge.kernels.graph.schedule import in_place_operands, schedule
+from dlbridge.kernels.graph.simplify import as_result
+from dlbridge.kernels.runtime._dispatch import Op
+from dlbridge.kernels.runtime.plan import VECTOR_BYTES, Array, Plan, Request, result_layout
+
+_ONE_TUPLE = with_out(positional_signature(["operands"]))
 
 
-def result_alignment(request: Request) -> int:
-    return request.out.alignment if request.out else VECTOR_BYTES
-
-
-def plan_graph(name: str, results: Sequence[Node], request: Request, returns_tuple: bool = False) -> Plan:
-    """`results` are distinct Apply or Reduce nodes, and nothing is computed from a Reduce."""
-    layouts = [result_layout(request.out, node.shape, node.strides, node.dtype) for node in results]
-    launches: list[Launch] = []
-    workspace_bytes = 0
-    host = None
-    if request.device_id is None:
-        host = host_function(results, [layout.strides for layout in layouts], len(request.operands))
-    else:
-        workspace = Slot(len(request.operands) + len(results))
-        for shape, axes, targets in _kernels(_targets(results, layouts, request)):
-            program = Program(name, shape, targets, request.device_id)
-            if axes is None:
-                launches.append(map_launch(program))
-            else:
-                passes, nbytes = reduce_launches(program, axes, workspace)
-                launches += passes
-                workspace_bytes = max(workspace_bytes, nbytes)
-    return Plan(
-        results=layouts,
-        returns_tuple=returns_tuple,
-        scalar_dtypes={node.slot: node.dtype for node in graph.walk(results) if isinstance(node, Scalar)},
-        in_place=not any(isinstance(node, Reduce) for node in results),
-        launches=launches,
-        workspace_bytes=workspace_bytes,
-        host=host,
+def table_op(definition: Definition, declared: Op | None = None) -> Op:
+    return (declared or Op(definition.name)).define(
+        with_out(definition.signature),
+        definition.operands,
+        functools.partial(plan_call, functools.partial(record_op, definition)),
+        definition,
+        definition.summary,
+        variadic=definition.variadic,
     )
 
 
-def _targets(results: Sequence[Node], layouts: Sequence[Layout], request: Request) -> list[Target]:
-    return [
-        Target(node, slot, layout.strides, result_alignment(request))
-        for slot, (node, layout) in enumerate(zip(results, layouts, strict=True), len(request.operands))
-        if 0 not in node.shape
-    ]
+def graph_op(graph: Graph) -> Op:
+    """An op that takes the graph's inputs as one tuple."""
+    planner = functools.partial(plan_call, graph.record)
+    return Op(graph.name).define(_ONE_TUPLE, ["operands"], planner, graph, variadic=True)
 
 
-def _kernels(targets: Sequence[Target]) -> Iterable[tuple[Shape, Shape | None, list[Target]]]:
-    """Results share a kernel if they run over one shape and reduce the same axes, or none."""
-    elementwise: dict[Shape, list[Target]] = {}
-    reductions: dict[tuple[Shape, Shape], list[Target]] = {}
-    for target in targets:
-        if isinstance(target.node, Reduce):
-            reductions.setdefault((target.node.domain, target.node.axes), []).append(target)
-        else:
-            elementwise.setdefault(target.node.shape, []).append(target)
-    for (shape, axes), group in reductions.items():
-        for start in range(0, len(group), MOST_REDUCTIONS):
-            yield shape, axes, group[start : start + MOST_REDUCTIONS] + elementwise.pop(shape, [])
-    for shape, group in elementwise.items():
-        yield shape, None, group
+def plan_call(record: Callable[[Request], Graph], request: Request) -> Plan:
+    graph = record(request)
+    if request.outs and len(request.outs) != len(graph.results):
+        raise TypeError(
+            f"{graph.name} has {len(graph.results)} result(s), and out has {len(request.outs)} array(s); "
+            "pass a tuple with one array for each result"
+        )
+    if returns_its_operand(graph) and not request.outs:
+        return Plan(composite=lambda operand, out: operand)
+    if any(request.needs_gradient):
+        return Plan(derivative=Derivative(graph, request, graph_op), captures=graph.captures)
+    operands = request.operands + (None,) * len(graph.arithmetic.results)
+    plan = _own_plan(graph, request) or plan_nodes(
+        graph.name, [result.node for result in graph.results], request._replace(operands=operands)
+    )
+    return plan._replace(
+        returns_tuple=graph.returns_tuple, arithmetic=graph.arithmetic, captures=graph.captures
+    )
+
+
+def returns_its_operand(graph: Graph) -> bool:
+    """As `astype(x, x.dtype, copy=False)` does. A fused function returns a copy."""
+    return graph.results == graph.inputs and not graph.returns_tuple
+
+
+def _own_plan(graph: Graph, request: Request) -> Plan | None:
+    """The plan of an op that has its own, if the graph is just that op of its operands."""
+    (result, *others), call = graph.results, graph.results[0].call
+    if (
+        others
+        or graph.returns_tuple
+        or not call
+        or not call.definition.planner
+        or call.operands != graph.inputs
+    ):
+        return None
+    return call.definition.planner(graph.name, result.node, request._replace(parameters=call.parameters))
+
+
+def plan_nodes(name: str, nodes: Sequence[Node], request: Request) -> Plan:
+    results = [as_result(node) for node in nodes]
+    outs: Sequence[Array | None] = request.outs or [None] * len(results)
+    layouts = [result_layout(out, n.shape, n.strides, n.dtype) for n, out in zip(results, outs, strict=True)]
+    first, device_id = len(request.operands), request.device_id
+    scheduled = schedule(results, request.outs, first, cpu.BACKEND if device_id is None else cuda.BACKEND)
+    slots = range(first, first + len(results))
+    plan = Plan(
+        results=layouts,
+        scalar_dtypes={node.slot: node.dtype for node in walk(results) if isinstance(node, Scalar)},
+        in_place=in_place_operands(scheduled.stages, request.operands, slots) if request.outs else (),
+    )
+    if device_id is None:
+        written = [Array(each.shape, each.strides, each.dtype, VECTOR_BYTES) for each in layouts]
+        return plan._replace(
+            host=cpu.host_function(scheduled, [*request.operands, *written], bool(request.outs))
+        )
+    launches, workspace_bytes = cuda.launches(name, scheduled, slots.stop, device_id)
+    return plan._replace(launches=launches, workspace_bytes=workspace_bytes)

@@ -1,28 +1,30 @@
-"""Stand-ins for the arguments of a function that is being traced into an expression graph."""
+"""Stand-ins for the arguments of a function that is being traced. Ops and operators on them record calls."""
 
-import itertools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 
+from dlbridge._device import Device
 from dlbridge._dtype import DType
+from dlbridge.array_methods import ArrayMethods
+from dlbridge.kernels.frontend import numpy_names, view_ops
 from dlbridge.kernels.frontend.definition import Definition
 from dlbridge.kernels.frontend.namespace import xp
-from dlbridge.kernels.graph import nodes as graph
+from dlbridge.kernels.frontend.recording import Formula, Recorded, Recorder, Term
 from dlbridge.kernels.graph import promotion
-from dlbridge.kernels.graph.nodes import Load, Node, Number, Reduce, Value
+from dlbridge.kernels.graph.nodes import Node
 from dlbridge.kernels.graph.shapes import Shape
-from dlbridge.kernels.runtime._dispatch import Op, Symbol
+from dlbridge.kernels.runtime._dispatch import Op
 from dlbridge.kernels.runtime.plan import Array, result_layout
+from dlbridge.layouts import dense_strides
+from dlbridge.stand_in import StandIn
 
-# Computes a scalar from a call's operands.
-Formula = Callable[[Sequence[Any]], Any]
+MOST_CALLS = 20_000  # of ops, and of operators on scalars, in one fused function
 
 _SCALAR_TYPES: tuple[type[Any], ...] = (bool, int, float, complex)
-_calls = itertools.count()
 # Python's operators, by the name of their special method, and the ops that they stand for.
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "abs", "invert": "bitwise_invert"}
 _COMPARISONS = {
@@ -41,72 +43,138 @@ _BINARY = {
     "floordiv": "floor_divide",
     "mod": "remainder",
     "pow": "pow",
+    "matmul": "matmul",
     "and": "bitwise_and",
     "or": "bitwise_or",
     "xor": "bitwise_xor",
     "lshift": "bitwise_left_shift",
     "rshift": "bitwise_right_shift",
 }
+_METHOD_OF_OP = {name: method for method, name in (_UNARY | _COMPARISONS | _BINARY).items()}
 
 
-class Call(NamedTuple):
-    """The op call that made a stand-in."""
+class Tracing:
+    """What the stand-ins of one run of a function share."""
 
-    number: int  # later calls have higher ones
-    op: Op
-    operands: tuple[Any, ...]
-    parameters: Mapping[str, Any]
+    def __init__(self, recorder: Recorder, most_calls: float = math.inf) -> None:
+        self.recorder, self._calls_left = recorder, most_calls
+        self.was_asked_a_type = False
+        self.dtype_spellings: Mapping[DType, object] = {}
+
+    def symbol(self, term: Term, is_argument: bool = False) -> Any:
+        if isinstance(term, Recorded):
+            return ArraySymbol(self, term, is_argument)
+        return ScalarSymbol(self, term) if isinstance(term, Formula) else term
+
+    def term(self, operand: Any) -> Term:
+        if type(operand) in (ArraySymbol, ScalarSymbol):
+            if operand._tracing is not self or not self.recorder.is_open:
+                raise TypeError("this value was kept from another fused call; pass it as an argument")
+            term: Term = operand._term
+            return term
+        if operand is None or (number := _plain_number(self.recorder.sizes.example(operand))) is not None:
+            return None if operand is None else number
+        raise TypeError(
+            f"a fused function used a {type(operand).__name__} that is not one of its arguments; "
+            "pass arrays as arguments, so that each call sees their current values"
+        )
+
+    def count_call(self) -> None:
+        self._calls_left -= 1
+        if self._calls_left < 0:
+            raise ValueError(
+                f"{self.recorder.name} makes more than {MOST_CALLS:,} calls, which is the limit; "
+                "fuse the body of its loop instead"
+            )
 
 
-class Traced(Symbol):
-    """What all stand-ins share: ops and operators record a node, and there is no value to read."""
+class Symbol(StandIn):
+    """What all stand-ins share: there is no value to read, and no other library's function runs on them."""
 
-    __array_ufunc__ = None  # makes NumPy's scalars defer to the reflected operators
     __hash__ = None  # type: ignore[assignment]
-    why_no_value: str
+    _why_no_value: str
+    _tracing: Tracing
+
+    def call(self, definition: Definition, operands: Sequence[Any], /, **parameters: Any) -> "ArraySymbol":
+        self._tracing.count_call()
+        terms = [self._tracing.term(operand) for operand in operands]
+        result = self._tracing.recorder.call(definition, terms, parameters)
+        return operands[0] if result is terms[0] else ArraySymbol(self._tracing, result)
 
     def apply(self, op: Op, operands: tuple[Any, ...], parameters: Mapping[str, Any], out: object) -> Any:
         if out is not None:
             raise TypeError(
                 f"{op.__name__}(out=) cannot be fused; return the value, and pass out= to the call"
             )
-        if hasattr(op.definition, "inline"):
-            return op.definition.inline(operands, parameters)
         if not isinstance(op.definition, Definition):
-            raise TypeError(f"{op.__name__} cannot be fused; call it before or after the fused function")
-        values = [None if operand is None else _value(operand) for operand in operands]
-        if not any(isinstance(value, Node) for value in values):
+            return op.definition.inline(self._tracing, list(map(self._tracing.term, operands)), parameters)
+        if not any(isinstance(self._tracing.term(operand), Recorded) for operand in operands):
             raise TypeError(f"{op.__name__}() needs an array; on scalars use Python's operators (s ** 0.5)")
-        if any(isinstance(value, Reduce) for value in values):
-            raise TypeError(
-                f"{op.__name__} follows a reduction, but reductions must come last in a fused function; "
-                "return the reduction and continue outside"
-            )
-        return ArraySymbol(
-            op.definition.node(values, parameters), Call(next(_calls), op, operands, parameters)
-        )
+        return self.call(op.definition, operands, **parameters)
 
-    def __bool__(self, *_: object) -> NoReturn:
-        raise TypeError(self.why_no_value)
+    def __bool__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(self._why_no_value)
 
     __int__ = __index__ = __float__ = __complex__ = __round__ = __trunc__ = __bool__
 
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(numpy_names.refusal("converting to a NumPy array"))
 
-class ArraySymbol(Traced):
-    why_no_value = (
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> Any:
+        # A NumPy scalar on the left of an operator arrives here too, and from a comparison as a 0-d array.
+        operands = tuple(
+            each[()] if type(each) is np.ndarray and not each.ndim else each for each in operands
+        )
+        for operand in operands:
+            self._tracing.term(operand)  # a captured array is the likelier mistake
+        name = numpy_names.op_name(ufunc, method, keywords)
+        return _operate(_METHOD_OF_OP.get(name, ""), name, operands)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return numpy_names.equivalent(function)(*args, **kwargs)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            f"a fused function cannot use torch's {getattr(function, '__name__', 'function')}, nor a tensor "
+            "that is not one of its arguments; use dlbridge's ops and Python's operators on the arguments"
+        )
+
+
+class ArraySymbol(Symbol, ArrayMethods):
+    _why_no_value = (
         "a fused function cannot branch on a tensor's value, or read it: it is traced before the values "
         "exist; select with where(condition, a, b)"
     )
 
-    extent_reads = 0  # so that a trace can tell whether it depends on the sizes
+    def __init__(self, tracing: Tracing, array: Recorded, is_argument: bool = False) -> None:
+        self._tracing, self._array, self._is_argument = tracing, array, is_argument
+        # For a view: what it is a view of, and what that held at the time.
+        self._base: tuple[ArraySymbol, Recorded] | None = None
+        self._is_pair_in_torch = False
 
-    def __init__(self, node: Node, call: Call | None = None) -> None:
-        self.node, self.call = node, call
+    @property
+    def _term(self) -> Recorded:
+        if self._base and self._base[0]._array is not self._base[1]:
+            raise TypeError(
+                "a fused function cannot use a view of a value that it has since changed in place; "
+                "write y = y + z, not y += z"
+            )
+        return self._array
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """Asked by isinstance(), when the stand-in's own class is not the answer."""
+        self._tracing.was_asked_a_type = True
+        return ArraySymbol
+
+    @property
+    def node(self) -> Node:
+        return self._array.node
 
     @property
     def shape(self) -> Shape:
-        ArraySymbol.extent_reads += 1
-        return self.node.shape
+        return tuple(map(self._tracing.recorder.sizes.extent, self.node.shape))
 
     @property
     def ndim(self) -> int:
@@ -117,47 +185,122 @@ class ArraySymbol(Traced):
         return math.prod(self.shape)
 
     @property
-    def dtype(self) -> DType:
-        return self.node.dtype
+    def dtype(self) -> Any:
+        return self._tracing.dtype_spellings.get(self.node.dtype, self.node.dtype)
 
-    def __getitem__(self, index: object) -> NoReturn:
-        raise TypeError("a fused function cannot index a tensor; pass it the view, such as f(x[1:])")
+    @property
+    def device(self) -> Device:
+        return self._tracing.recorder.device
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("a 0-d tensor has no length")
+        return operator.index(self.shape[0])
+
+    def __iter__(self) -> Iterator["ArraySymbol"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def _view(self, definition: Definition, **parameters: Any) -> "ArraySymbol":
+        view = self.call(definition, [self], **parameters)
+        if view is not self:
+            view._base = self._base or (self, self._array)
+        return view
+
+    def __getitem__(self, index: Any) -> "ArraySymbol":
+        items = tuple(map(_fixed_index, index if type(index) is tuple else (index,)))
+        if self._is_pair_in_torch and type(index) is int:
+            raise TypeError(
+                "on a torch tensor x.max(axis)[0] would be the values, and here it is their first row; "
+                "write dlbridge.max(x, axis=...) or dlbridge.argmax"
+            )
+        if any(isinstance(item, slice) and item != slice(None) for item in items):
+            self._tracing.recorder.sizes.fix()
+        return self._view(view_ops.select, index=items)
+
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        raise TypeError("a fused function cannot assign to part of a tensor; use where() or concat()")
+
+    def reshape(self, *shape: Any) -> "ArraySymbol":
+        self._tracing.recorder.sizes.fix()
+        return self.reshaped(_extents(shape[0] if len(shape) == 1 else shape))
+
+    def reshaped(self, shape: Shape) -> "ArraySymbol":
+        """For dlbridge's own rules, whose extents are those of their operands."""
+        return self._view(view_ops.reshape, shape=shape)
+
+    def permuted(self, axes: Iterable[int]) -> "ArraySymbol":
+        return self._view(view_ops.permute_dims, axes=_extents(tuple(axes)))
+
+    def broadcast(self, shape: Any) -> "ArraySymbol":
+        self._tracing.recorder.sizes.fix()
+        return self._view(view_ops.broadcast_to, shape=_extents(shape), order=dense_strides(_extents(shape)))
+
+    def broadcast_like(self, other: "ArraySymbol") -> "ArraySymbol":
+        return self._view(view_ops.broadcast_to, shape=other.node.shape, order=other.node.strides)
+
+    @property
+    def T(self) -> "ArraySymbol":
+        return self.permuted(range(self.ndim)[::-1])
+
+    @property
+    def mT(self) -> "ArraySymbol":
+        return self.permuted((*range(self.ndim - 2), -1, -2))
+
+    def max(self, axis: Any = None, **keywords: Any) -> Any:
+        return _pair_in_torch(super().max(axis, **keywords), axis)
+
+    def min(self, axis: Any = None, **keywords: Any) -> Any:
+        return _pair_in_torch(super().min(axis, **keywords), axis)
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(
-            f"a tensor in a fused function has no attribute {name!r}, only shape, ndim, size and dtype; "
-            "use dlbridge's ops and Python's operators"
+        # hasattr() would take an AttributeError for an answer, and the real argument may have the attribute.
+        raise (AttributeError if name.startswith("_") else TypeError)(
+            f"a tensor in a fused function has no attribute {name!r}; it has shape, ndim, size, dtype, "
+            "device, T, mT, reshape, astype and the reductions. Use dlbridge's ops and Python's operators"
         )
 
 
-class ScalarSymbol(Traced):
-    """A scalar argument, or Python arithmetic on such arguments, which Python itself redoes at each call."""
-
-    why_no_value = (
+class ScalarSymbol(Symbol):
+    _why_no_value = (
         "a fused function cannot branch on a scalar argument or read its value, which may change from call "
         "to call; use operators and where(), or trace once per value with @fuse(static=[its name])"
     )
 
-    def __init__(self, scalar_type: type, formula: Formula, store: Callable[[Formula, DType], Node]) -> None:
-        self.type, self.formula, self.store = scalar_type, formula, store
+    def __init__(self, tracing: Tracing, formula: Formula) -> None:
+        self._tracing, self._term = tracing, formula
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """Makes isinstance(argument, float) answer as it would outside a trace."""
-        return self.type
+        return self._term.type
+
+    def __format__(self, _: str) -> NoReturn:
+        raise TypeError(self._why_no_value)
 
 
-def _value(operand: object) -> Value:
-    if isinstance(operand, ArraySymbol):
-        return operand.node
-    if isinstance(operand, ScalarSymbol):
-        return Number(operand.type, lambda dtype: operand.store(operand.formula, dtype))
-    if (number := _plain_number(operand)) is not None:
-        return graph.constant(number)
-    raise TypeError(
-        f"a fused function used a {type(operand).__name__} that is not one of its arguments; "
-        "pass arrays as arguments, so that each call sees their current values"
-    )
+def _pair_in_torch(result: ArraySymbol, axis: object) -> ArraySymbol:
+    result._is_pair_in_torch = axis is not None
+    return result
+
+
+def _extents(shape: Any) -> Shape:
+    return tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+
+
+def _fixed_index(item: Any) -> Any:
+    """An index as it is now, in plain integers."""
+    if type(item) is slice:
+        return slice(
+            *(each if each is None else operator.index(each) for each in (item.start, item.stop, item.step))
+        )
+    if item is None or item is ...:
+        return item
+    if type(item) in (ArraySymbol, bool, list) or getattr(item, "ndim", 0) != 0 or isinstance(item, np.bool_):
+        raise TypeError(
+            "a fused function indexes by integers, slices, None and ..., not by arrays, lists or masks; "
+            "index before the call, or select with where()"
+        )
+    return operator.index(item)
 
 
 def _plain_number(value: Any) -> complex | None:
@@ -165,52 +308,43 @@ def _plain_number(value: Any) -> complex | None:
     return next((kind(value) for kind in _SCALAR_TYPES if isinstance(value, kind)), None)
 
 
-def _scalar_operation(method: str, operands: Sequence[Any]) -> ScalarSymbol:
-    types = [each.type if isinstance(each, ScalarSymbol) else type(_plain_number(each)) for each in operands]
-    formulas = [each.formula if isinstance(each, ScalarSymbol) else _fixed(each) for each in operands]
+def _operate(method: str, op_name: str, operands: Sequence[Any]) -> Any:
+    tracing: Tracing = next(each._tracing for each in operands if type(each) in (ArraySymbol, ScalarSymbol))
+    terms = [tracing.term(operand) for operand in operands]
+    numbers = [term for term in terms if not (term is None or isinstance(term, Recorded))]
+    if not method or len(numbers) < len(terms):
+        return getattr(xp, op_name)(*operands)
+    tracing.count_call()
     function = getattr(operator, f"__{method}__")
-    store = next(each.store for each in operands if isinstance(each, ScalarSymbol))
-    # The result's type follows from a trial on ones, except for a few powers; fusion.py checks for those.
+    types = [each.type if isinstance(each, Formula) else type(each) for each in numbers]
+    # The result's type follows from a trial on ones, except for a few powers, which a call checks for.
     result_type = type(function(*(kind(1) for kind in types)))
-    if method == "pow" and types[1] is int and not isinstance(operands[1], ScalarSymbol) and operands[1] < 0:
+    if method == "pow" and type(numbers[1]) is int and numbers[1] < 0:
         result_type = float if promotion.holds(promotion.FLOAT64, result_type) else result_type
-    if len(formulas) == 1:
-        return ScalarSymbol(result_type, lambda values: function(formulas[0](values)), store)
-    left, right = formulas
-    return ScalarSymbol(result_type, lambda values: function(left(values), right(values)), store)
-
-
-def _fixed(value: object) -> Formula:
-    number = _plain_number(value)
-    return lambda _: number
+    return ScalarSymbol(tracing, Formula(result_type, function, tuple(numbers)))
 
 
 def _operator(method: str, op_name: str, reflected: bool) -> Callable[..., Any]:
-    def special_method(*operands: Any) -> Any:
-        operands = operands[::-1] if reflected else operands
-        if all(isinstance(each, ScalarSymbol) or _plain_number(each) is not None for each in operands):
-            return _scalar_operation(method, operands)
-        return getattr(xp, op_name)(*operands)
-
-    return special_method
+    return lambda *operands: _operate(method, op_name, operands[::-1] if reflected else operands)
 
 
 def _in_place_operator(op_name: str) -> Callable[..., Any]:
     def special_method(target: ArraySymbol, other: object) -> ArraySymbol:
-        if isinstance(target.node, Load):
+        if target._is_argument or target._base:
             raise TypeError(
-                "a fused function cannot change its argument in place; write x = x + y, not x += y"
+                "a fused function cannot change its argument, or a view, in place; write x = x + y, not "
+                "x += y, and pass out= to the call"
             )
-        old, new = target.node, getattr(xp, op_name)(target, other).node
-        result_layout(Array(old.shape, old.strides, old.dtype, 0), new.shape, new.strides, new.dtype)
-        target.node = new
+        old, new = target.node, getattr(xp, op_name)(target, other)._term
+        result_layout(Array(old.shape, old.strides, old.dtype, 0), new.node.shape, (), new.node.dtype)
+        target._array = new
         return target
 
     return special_method
 
 
 for _method, _op_name in (_UNARY | _COMPARISONS | _BINARY).items():
-    setattr(Traced, f"__{_method}__", _operator(_method, _op_name, reflected=False))
+    setattr(Symbol, f"__{_method}__", _operator(_method, _op_name, reflected=False))
     if _method in _BINARY:
-        setattr(Traced, f"__r{_method}__", _operator(_method, _op_name, reflected=True))
+        setattr(Symbol, f"__r{_method}__", _operator(_method, _op_name, reflected=True))
         setattr(ArraySymbol, f"__i{_method}__", _in_place_operator(_op_name))

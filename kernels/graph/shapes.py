@@ -65,7 +65,9 @@ def normalize_axes(axis: object, rank: int) -> Shape:
     """None for all axes, one axis, or a tuple of them, as sorted non-negative axes."""
     if axis is None:
         return tuple(range(rank))
-    axes = sorted(normalize_axis(each, rank) for each in (axis if isinstance(axis, tuple) else (axis,)))
+    axes = sorted(
+        normalize_axis(each, rank) for each in (axis if isinstance(axis, tuple | list) else (axis,))
+    )
     if len(set(axes)) < len(axes):
         raise ValueError(f"axis {axis} names an axis twice; name each once")
     return tuple(axes)

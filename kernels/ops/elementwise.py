@@ -7,26 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from dlbridge.kernels.cpu import functions as host_math
+from dlbridge.kernels.cpu import functions as on_cpu
 from dlbridge.kernels.frontend.derivatives import conj, unchanged
 from dlbridge.kernels.frontend.namespace import xp
 from dlbridge.kernels.graph.casting import COPY
 from dlbridge.kernels.graph.nodes import Function
-from dlbridge.kernels.ops.rules import INTEGERS, NUMBERS, REALS, Rule, entry
+from dlbridge.kernels.ops.rules import ANY, INTEGERS, NUMBERS, ORDERED, REAL_FLOATING, REALS, Rule, entry
 
-_ANY = Rule(("bool", *NUMBERS))
-_ORDERED = Rule(("bool", *REALS))
 _NUMERIC = Rule(NUMBERS)
 _REAL = Rule(REALS)
 _INTEGER = Rule(INTEGERS)
 _BITWISE = Rule(("bool", *INTEGERS))
-_FLOATING = _ANY._replace(computes="floating")
-_REAL_FLOATING = _ORDERED._replace(computes="floating")
+_FLOATING = ANY._replace(computes="floating")
 _ROUNDING = _REAL._replace(copies_integers=True)
 _COMPONENT = _NUMERIC._replace(returns="real")
-_EQUALITY = _ANY._replace(returns="bool")
-_ORDERING = _ORDERED._replace(returns="bool")
-_LOGICAL = _ANY._replace(computes="bool")
+_EQUALITY = ANY._replace(returns="bool")
+_ORDERING = ORDERED._replace(returns="bool")
+_LOGICAL = ANY._replace(computes="bool")
 _CLASSIFYING = _FLOATING._replace(returns="bool")
 
 
@@ -46,17 +43,34 @@ def _sign_derivative(g: Any, y: Any, x: Any) -> Any:
 
 
 def _gelu_derivative(g: Any, y: Any, x: Any) -> Any:
-    return g * (_normal_cdf(x) + x * xp.exp(x * x / -2) / math.sqrt(2 * math.pi))
+    return g * (g.call(_NORMAL_CDF, [x]) + x * _normal_density(x))
 
 
-_normal_cdf = entry("normal_cdf", "", _REAL_FLOATING, "normal_cdf({0})", host_math.normal_cdf).op()
+def _normal_density(x: Any) -> Any:
+    return xp.exp(x * x / -2) / math.sqrt(2 * math.pi)
+
+
+def _per_squared_radius(numerator: Any, a: Any, b: Any) -> Any:
+    """The angle's derivative, which is taken as 0 at the origin."""
+    squared = a * a + b * b
+    return xp.where(squared == 0, 0, numerator / xp.where(squared == 0, 1, squared))
+
+
+_NORMAL_CDF = entry(
+    "normal_cdf",
+    "",
+    REAL_FLOATING,
+    "normal_cdf({0})",
+    on_cpu.normal_cdf,
+    lambda g, y, x: g * _normal_density(x),
+)
 
 # fmt: off
 ARITHMETIC = (
-    entry("add", "x1 + x2.", _ANY, "wrapping({0}) + wrapping({1})", np.add, unchanged, unchanged),
+    entry("add", "x1 + x2.", ANY, "wrapping({0}) + wrapping({1})", np.add, unchanged, unchanged),
     entry("subtract", "x1 - x2.", _NUMERIC, "wrapping({0}) - wrapping({1})", np.subtract,
           unchanged, lambda g, y, a, b: -g),
-    entry("multiply", "x1 * x2.", _ANY, "wrapping({0}) * wrapping({1})", np.multiply,
+    entry("multiply", "x1 * x2.", ANY, "wrapping({0}) * wrapping({1})", np.multiply,
           lambda g, y, a, b: g * conj(b), lambda g, y, a, b: g * conj(a)),
     entry("divide", "x1 / x2.", _FLOATING, "{0} / {1}", np.divide,
           lambda g, y, a, b: g / conj(b), lambda g, y, a, b: -g * conj(y / b)),
@@ -68,7 +82,7 @@ ARITHMETIC = (
           "power({0}, {1})", np.power,
           lambda g, y, a, b: xp.where(b == 0, 0, g * conj(b * a ** (b - 1))),
           lambda g, y, a, b: xp.where((a == 0) & (xp.real(b) >= 0), 0, g * conj(y * xp.log(a))),
-          special={"int": Function("power({0}, {1})", host_math.signed_power)}),
+          special={"int": Function("power({0}, {1})", on_cpu.signed_power)}),
     entry("negative", "-x.", _NUMERIC, "-wrapping({0})", np.negative, lambda g, y, x: -g),
     entry("positive", "+x.", _NUMERIC, "{0}", np.positive, unchanged),
     entry("abs", "Absolute value.", _COMPONENT, "magnitude({0})", np.absolute,
@@ -77,22 +91,24 @@ ARITHMETIC = (
     entry("square", "x * x.", _NUMERIC, "wrapping({0}) * wrapping({0})", np.square,
           lambda g, y, x: g * conj(2 * x)),
     entry("sqrt", "Square root.", _FLOATING, "sqrt({0})", np.sqrt, lambda g, y, x: g / conj(2 * y)),
+    entry("rsqrt", "1 / sqrt(x).", REAL_FLOATING, "1 / sqrt({0})", on_cpu.rsqrt,
+          lambda g, y, x: g * y * y * y / -2),
     entry("reciprocal", "1 / x.", _FLOATING, "reciprocal({0})", np.reciprocal,
           lambda g, y, x: -g * conj(y * y)),
-    entry("hypot", "sqrt(x1² + x2²), without overflow.", _REAL_FLOATING, "hypot({0}, {1})", np.hypot,
+    entry("hypot", "sqrt(x1² + x2²), without overflow.", REAL_FLOATING, "hypot({0}, {1})", np.hypot,
           lambda g, y, a, b: g * a / y, lambda g, y, a, b: g * b / y),
-    entry("maximum", "The larger operand, or NaN.", _ORDERED, "maximum({0}, {1})", np.maximum,
+    entry("maximum", "The larger operand, or NaN.", ORDERED, "maximum({0}, {1})", np.maximum,
           lambda g, y, a, b: _share(g, a == b, a < b), lambda g, y, a, b: _share(g, a == b, a > b)),
-    entry("minimum", "The smaller operand, or NaN.", _ORDERED, "minimum({0}, {1})", np.minimum,
+    entry("minimum", "The smaller operand, or NaN.", ORDERED, "minimum({0}, {1})", np.minimum,
           lambda g, y, a, b: _share(g, a == b, a > b), lambda g, y, a, b: _share(g, a == b, a < b)),
-    entry("copysign", "x1 with the sign of x2.", _REAL_FLOATING, "copysign({0}, {1})", np.copysign,
+    entry("copysign", "x1 with the sign of x2.", REAL_FLOATING, "copysign({0}, {1})", np.copysign,
           lambda g, y, a, b: g * xp.sign(a) * xp.sign(y), _flat),
     entry("nextafter", "The next float after x1 toward x2.", Rule(("float",), computes="stored"),
           "next_after({0}, {1})", np.nextafter, unchanged, _flat),
     entry("real", "The real part, as a new array.", _COMPONENT, *COPY, unchanged,
-          special={"complex": Function("{0}.re", host_math.real)}),
+          special={"complex": Function("{0}.re", on_cpu.real)}),
     entry("imag", "The imaginary part, as a new array.", Rule(("complex",), returns="real"),
-          "{0}.im", host_math.imag, lambda g, y, x: g * 1j),
+          "{0}.im", on_cpu.imag, lambda g, y, x: g * 1j),
     entry("conj", "Complex conjugate.", _NUMERIC, *COPY, lambda g, y, x: conj(g),
           special={"complex": Function("conjugate({0})", np.conjugate)}),
 )
@@ -109,16 +125,18 @@ EXPONENTIAL = (
     entry("exp", "e ** x.", _FLOATING, "exp({0})", np.exp, lambda g, y, x: g * conj(y)),
     entry("expm1", "exp(x) - 1, accurate near 0.", _FLOATING, "expm1({0})", np.expm1,
           lambda g, y, x: g * conj(y + 1),
-          special={"complex": Function("expm1({0})", host_math.complex_expm1)}),
+          special={"complex": Function("expm1({0})", on_cpu.complex_expm1)}),
     entry("log", "Natural logarithm.", _FLOATING, "log({0})", np.log, lambda g, y, x: g / conj(x)),
     entry("log1p", "log(1 + x), accurate near 0.", _FLOATING, "log1p({0})", np.log1p,
           lambda g, y, x: g / conj(1 + x),
-          special={"complex": Function("log1p({0})", host_math.complex_log1p)}),
+          special={"complex": Function("log1p({0})", on_cpu.complex_log1p)}),
     entry("log2", "Base-2 logarithm.", _FLOATING, "log2({0})", np.log2,
           lambda g, y, x: g / conj(x * math.log(2))),
     entry("log10", "Base-10 logarithm.", _FLOATING, "log10({0})", np.log10,
           lambda g, y, x: g / conj(x * math.log(10))),
-    entry("logaddexp", "log(exp(x1) + exp(x2)), without overflow.", _REAL_FLOATING,
+    entry("erf", "The error function.", REAL_FLOATING, "erf({0})", on_cpu.erf,
+          lambda g, y, x: g * xp.exp(-x * x) * (2 / math.sqrt(math.pi))),
+    entry("logaddexp", "log(exp(x1) + exp(x2)), without overflow.", REAL_FLOATING,
           "log_add_exp({0}, {1})", np.logaddexp,
           lambda g, y, a, b: g * xp.sigmoid(a - b), lambda g, y, a, b: g * xp.sigmoid(b - a)),
 )
@@ -133,8 +151,9 @@ TRIGONOMETRIC = (
           lambda g, y, x: -g / conj(xp.sqrt(1 - x * x))),
     entry("atan", "Inverse tangent.", _FLOATING, "atan({0})", np.arctan,
           lambda g, y, x: g / conj(1 + x * x)),
-    entry("atan2", "The angle of the point (x2, x1).", _REAL_FLOATING, "atan2({0}, {1})", np.arctan2,
-          lambda g, y, a, b: g * b / (a * a + b * b), lambda g, y, a, b: -g * a / (a * a + b * b)),
+    entry("atan2", "The angle of the point (x2, x1).", REAL_FLOATING, "atan2({0}, {1})", np.arctan2,
+          lambda g, y, a, b: _per_squared_radius(g * b, a, b),
+          lambda g, y, a, b: _per_squared_radius(-g * a, a, b)),
     entry("sinh", "Hyperbolic sine.", _FLOATING, "sinh({0})", np.sinh,
           lambda g, y, x: g * conj(xp.cosh(x))),
     entry("cosh", "Hyperbolic cosine.", _FLOATING, "cosh({0})", np.cosh,
@@ -150,12 +169,12 @@ TRIGONOMETRIC = (
 )
 
 ACTIVATIONS = (
-    entry("relu", "maximum(x, 0).", _REAL, "relu({0})", host_math.relu,
+    entry("relu", "maximum(x, 0).", _REAL, "relu({0})", on_cpu.relu,
           lambda g, y, x: xp.where(y <= 0, 0, g)),
-    entry("sigmoid", "1 / (1 + exp(-x)).", _REAL_FLOATING, "1 / (1 + exp(-{0}))", host_math.sigmoid,
+    entry("sigmoid", "1 / (1 + exp(-x)).", REAL_FLOATING, "1 / (1 + exp(-{0}))", on_cpu.sigmoid,
           lambda g, y, x: g * y * (1 - y)),
-    entry("gelu", "x times the normal distribution function of x (the exact form).", _REAL_FLOATING,
-          "{0} * normal_cdf({0})", host_math.gelu, _gelu_derivative),
+    entry("gelu", "x times the normal distribution function of x (the exact form).", REAL_FLOATING,
+          "{0} * normal_cdf({0})", on_cpu.gelu, _gelu_derivative),
 )
 
 COMPARISON = (
@@ -170,7 +189,7 @@ COMPARISON = (
           special={"complex": Function("isinf({0}.re) || isinf({0}.im)", np.isinf)}),
     entry("isfinite", "Whether x is neither infinite nor NaN.", _CLASSIFYING, "isfinite({0})", np.isfinite,
           special={"complex": Function("isfinite({0}.re) && isfinite({0}.im)", np.isfinite)}),
-    entry("signbit", "Whether the sign bit is set.", _REAL_FLOATING._replace(returns="bool"),
+    entry("signbit", "Whether the sign bit is set.", REAL_FLOATING._replace(returns="bool"),
           "signbit({0})", np.signbit),
 )
 

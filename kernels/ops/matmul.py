@@ -2,9 +2,9 @@
 
 import functools
 import importlib.util
+import math
 import sys
-from collections.abc import Callable, Iterator
-from inspect import Parameter, Signature
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,18 +14,17 @@ from dlbridge import registry
 from dlbridge._adapter import Adapter
 from dlbridge._dtype import DType
 from dlbridge._lookup import adapter_named, adapter_of
-from dlbridge._tensor import Tensor
 from dlbridge.kernels.cpu.sums import LONGEST_SERIAL_SUM
 from dlbridge.kernels.entry_points import fuse
-from dlbridge.kernels.frontend.definition import Definition
+from dlbridge.kernels.frontend.definition import define
 from dlbridge.kernels.frontend.derivatives import conj
 from dlbridge.kernels.frontend.namespace import xp
 from dlbridge.kernels.graph import promotion
+from dlbridge.kernels.graph.nodes import LibraryCall, Node, Value
 from dlbridge.kernels.graph.shapes import Shape, broadcast_shapes
 from dlbridge.kernels.runtime.plan import Array, Plan, Request, result_layout
 from dlbridge.layouts import dense_strides
 from dlbridge.registry import services
-from dlbridge.views import permute_dims
 
 
 def _result_shape(first: Shape, second: Shape) -> Shape:
@@ -52,7 +51,7 @@ def _on_host(
     result[...] = np.matmul(np.asarray(first, loop, orders[0]), np.asarray(second, loop, orders[1]))
 
 
-def _as_matrices(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+def _as_matrices(first: Any, second: Any) -> tuple[Any, Any]:
     return first[None] if first.ndim == 1 else first, second[:, None] if second.ndim == 1 else second
 
 
@@ -122,51 +121,72 @@ def _on_gpu(
     return conversion.convert(product, like=lead, copy=None)
 
 
-def _plan(_: Definition, request: Request) -> Plan:
-    first, second = request.operands
-    if not (isinstance(first, Array) and isinstance(second, Array)):
-        raise TypeError("matmul needs two arrays; to scale by a number, use multiply")
-    dtype, shape = promotion.result_dtype([first, second]), _result_shape(first.shape, second.shape)
-    results = [result_layout(request.out, shape, dense_strides(shape), dtype)]
-    if request.device_id is not None:
-        is_plain = first.dtype is second.dtype and dtype.kind in ("float", "complex")
-        return Plan(
-            composite=functools.partial(
-                _on_gpu, described=(first, second), dtype=dtype, shape=shape, is_plain=is_plain
-            )
-        )
-    loop = promotion.compute_dtype(dtype)
-    is_long = first.shape[-1] > LONGEST_SERIAL_SUM
-    unsuited = [
-        is_long and each is not None and not _suits_blas(each) for each in (first, second, request.out)
-    ]
+def _into(first: Any, second: Any, out: Any, *, otherwise: Callable[..., object]) -> None:
+    """Straight into the compact result, where its own framework can multiply on its own stream."""
+    conversion = services["conversion"]
+    engine = conversion.framework_of(out)
+    if isinstance(engine, Adapter) and conversion.follows_its_framework(out) and engine.multiplies(out.dtype):
+        operands = [
+            conversion.convert(x, engine.name, copy=None, allow_readonly=True) for x in (first, second)
+        ]
+        engine.matmul(operands[0], operands[1], conversion.convert(out, engine.name))
+    else:
+        otherwise(first, second, out=out)
+
+
+def _routine(arrays: Sequence[Array], on_gpu: bool) -> Callable[..., object]:
+    first, second, result = arrays
+    if on_gpu:
+        multiply = _gpu_function(first, second, result.shape, result.dtype)
+        is_plain = _is_plain(first, second) and min(len(first.shape), len(second.shape)) >= 2
+        if is_plain and result.strides == dense_strides(result.shape) and 0 not in first.shape:
+            return functools.partial(_into, otherwise=multiply)
+        return lambda first, second, out: multiply(first, second, out=out)
+    loop = promotion.compute_dtype(result.dtype)
+    unsuited = [first.shape[-1] > LONGEST_SERIAL_SUM and not _suits_blas(each) for each in arrays]
     if first.dtype is second.dtype is loop and not any(unsuited):
-        return Plan(results, host=np.matmul)
+        return np.matmul
     orders = ["C" if each else "K" for each in unsuited[:2]]
-    return Plan(results, host=functools.partial(_on_host, loop=loop.numpy, orders=orders))
+    return functools.partial(_on_host, loop=loop.numpy, orders=orders)
 
 
-def _gradient(grad: Tensor, _: Tensor, first: Tensor, second: Tensor) -> tuple[Callable[[], Tensor], ...]:
+def _is_plain(first: Array, second: Array) -> bool:
+    return first.dtype is second.dtype and first.dtype.kind in ("float", "complex")
+
+
+def _gpu_function(first: Array, second: Array, shape: Shape, dtype: DType) -> Callable[..., object]:
+    is_plain = _is_plain(first, second)
+    return functools.partial(_on_gpu, described=(first, second), dtype=dtype, shape=shape, is_plain=is_plain)
+
+
+def _plan(name: str, node: Node, request: Request) -> Plan | None:
+    """On a GPU the framework that multiplies also allocates the result."""
+    first, second = request.operands
+    if request.device_id is None or not (isinstance(first, Array) and isinstance(second, Array)):
+        return None
+    result_layout(request.out, node.shape, node.strides, node.dtype)
+    return Plan(composite=_gpu_function(first, second, node.shape, node.dtype))
+
+
+def _gradient(grad: Any, _: Any, first: Any, second: Any) -> tuple[Callable[[], Any], ...]:
     rows, columns = _as_matrices(first, second)
-    matrix = grad.reshape(_result_shape(rows.shape, columns.shape))
+    matrix = grad.reshaped(_result_shape(rows.shape, columns.shape))
 
-    def adjoint(x: Tensor) -> Any:
-        return conj(permute_dims(x, (*range(x.ndim - 2), -1, -2)))
-
-    def of_second() -> Tensor:
-        product: Tensor = xp.matmul(adjoint(rows), matrix)
+    def of_second() -> Any:
+        if columns.ndim == 2 and rows.ndim > 2:  # one product, in place of a batch of them and their sum
+            flat = [x.reshaped((math.prod(x.shape[:-1]), x.shape[-1])) for x in (rows, matrix)]
+            product = conj(flat[0].mT) @ flat[1]
+        else:
+            product = conj(rows.mT) @ matrix
         return product[..., 0] if second.ndim == 1 else product
 
-    return lambda: xp.matmul(matrix, adjoint(columns)), of_second
+    return lambda: matrix @ conj(columns.mT), of_second
 
 
-MATMUL = Definition(
-    "matmul",
-    "The matrix product, by BLAS or cuBLAS.",
-    Signature([Parameter(name, Parameter.POSITIONAL_ONLY) for name in ("x1", "x2")]),
-    ("x1", "x2"),
-    build=None,
-    gradient=_gradient,
-    gradient_reads=(("x2",), ("x1",)),
-    planner=_plan,
-)
+@define("x1", "x2", gradient=_gradient, planner=_plan)
+def matmul(x1: Value, x2: Value, /) -> Node:
+    """The matrix product, by BLAS or cuBLAS."""
+    if not (isinstance(x1, Node) and isinstance(x2, Node)):
+        raise TypeError("matmul needs two arrays; to scale by a number, use multiply")
+    shape = _result_shape(x1.shape, x2.shape)
+    return LibraryCall(shape, dense_strides(shape), promotion.result_dtype([x1, x2]), (x1, x2), _routine)

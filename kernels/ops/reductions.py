@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from dlbridge._dtype import DType, as_dtype
 from dlbridge.kernels.cpu.sums import add_up
 from dlbridge.kernels.frontend.definition import Definition, Gradient, array_operand, bare_signature
-from dlbridge.kernels.frontend.derivatives import conj
+from dlbridge.kernels.frontend.derivatives import conj, widened
 from dlbridge.kernels.frontend.namespace import xp
 from dlbridge.kernels.graph import promotion
 from dlbridge.kernels.graph.casting import cast
@@ -24,12 +24,8 @@ from dlbridge.kernels.graph.shapes import (
     normalize_axis,
     without_axes,
 )
-from dlbridge.kernels.ops.rules import NUMBERS, REALS, Rule
+from dlbridge.kernels.ops.rules import ANY, ORDERED, Rule
 from dlbridge.layouts import dense_strides
-from dlbridge.views import broadcast_to
-
-_ANY = Rule(("bool", *NUMBERS))
-_ORDERED = Rule(("bool", *REALS))
 
 
 def reduce_node(
@@ -50,33 +46,31 @@ def reduce_node(
     return Reduce(shape, strides, dtype, tuple(arguments), reducer, domain, axes, loop, position)
 
 
-def _count(shape: Shape, axes: Shape) -> int:
+def count_along(shape: Shape, axes: Shape) -> int:
     return math.prod(shape[axis] for axis in axes)
 
 
 def _check_not_empty(name: str, x: Node, axes: Shape) -> None:
-    if _count(x.shape, axes) == 0:
+    if count_along(x.shape, axes) == 0:
         raise ValueError(f"{name} of no elements is undefined: shape {x.shape} is empty along axes {axes}")
 
 
-def _gradient(derivative: Callable[..., Any]) -> Gradient:
-    """derivative(g, y, x, axes) gets the result y and its gradient g with the reduced axes kept."""
+def reduction_gradient(derivative: Callable[..., Any], *others: str) -> Gradient:
+    """derivative(g, y, x, axes, *other parameters) gets the result y and its gradient g with kept axes."""
 
-    def compute(grad: Any, result: Any, x: Any, axis: object) -> Any:
-        axes = normalize_axes(axis, len(x.shape))
+    def compute(grad: Any, result: Any, x: Any, parameters: dict[str, Any]) -> Any:
+        axes = normalize_axes(parameters["axis"], x.ndim)
         shape = collapsed(x.shape, axes)
-        return derivative(grad.reshape(shape), result.reshape(shape), x, axes)
+        return derivative(grad.reshaped(shape), result.reshaped(shape), x, axes, *map(parameters.get, others))
 
-    return lambda grad, result, x, *, axis=None, **_: (functools.partial(compute, grad, result, x, axis),)
+    return lambda grad, result, x, **parameters: (functools.partial(compute, grad, result, x, parameters),)
 
 
 def _entry(
     name: str, summary: str, build: Callable[..., Node], derivative: Callable[..., Any] | None
 ) -> Definition:
-    # The derivatives of sum and mean take only the shape of x.
-    reads = ((),) if derivative in (_sum_derivative, _mean_derivative) else None
-    gradient = derivative and _gradient(derivative)
-    return Definition(name, summary, bare_signature(build), ("x",), build, gradient, gradient_reads=reads)
+    gradient = derivative and reduction_gradient(derivative)
+    return Definition(name, summary, bare_signature(build), ("x",), build, gradient)
 
 
 def _accumulating(name: str, summary: str, reducer: Reducer, derivative: Callable[..., Any]) -> Definition:
@@ -84,7 +78,7 @@ def _accumulating(name: str, summary: str, reducer: Reducer, derivative: Callabl
 
     def build(x: Value, /, *, axis: object = None, dtype: object = None, keepdims: bool = False) -> Node:
         x = array_operand(x, name)
-        own = _ANY.common_dtype(name, (x,))
+        own = ANY.common_dtype(name, (x,))
         widened = {"bool": promotion.INT64, "int": promotion.INT64, "uint": promotion.UINT64}.get(
             own.kind, own
         )
@@ -121,7 +115,7 @@ def _searching(name: str, summary: str, cuda: str, find: Callable[..., Any]) -> 
 
     def build(x: Value, /, *, axis: object = None, keepdims: bool = False) -> Node:
         x = array_operand(x, name)
-        loop, rank = promotion.compute_dtype(_ORDERED.common_dtype(name, (x,))), len(x.shape)
+        loop, rank = promotion.compute_dtype(ORDERED.common_dtype(name, (x,))), len(x.shape)
         axes = tuple(range(rank)) if axis is None else (normalize_axis(axis, rank),)
         _check_not_empty(name, x, axes)
         searched = tuple(extent if each in axes else 1 for each, extent in enumerate(x.shape))
@@ -132,47 +126,50 @@ def _searching(name: str, summary: str, cuda: str, find: Callable[..., Any]) -> 
 
 
 def _host_mean(x: NDArray[Any], axes: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
-    return np.asarray(add_up(x, axes, dtype) / _count(x.shape, axes))
+    return np.asarray(add_up(x, axes, dtype) / count_along(x.shape, axes))
 
 
 def _sum_derivative(g: Any, y: Any, x: Any, axes: Shape) -> Any:
-    return broadcast_to(g, x.shape)
+    return g.broadcast_like(x)
 
 
 def _mean_derivative(g: Any, y: Any, x: Any, axes: Shape) -> Any:
-    return _sum_derivative(xp.divide(g, _count(x.shape, axes)), y, x, axes)
+    return _sum_derivative(widened(g) / count_along(x.shape, axes), y, x, axes)
 
 
 def _prod_derivative(g: Any, y: Any, x: Any, axes: Shape) -> Any:
     """The product of the other elements, without dividing by a zero."""
-    is_zero = xp.equal(x, 0)
-    nonzero = xp.where(is_zero, 1, x)
+    x = widened(x)
+    is_zero = x == 0
+    nonzero, zero = xp.where(is_zero, 1, x), xp.where(is_zero, x, 0)
     others = xp.prod(nonzero, axis=axes, keepdims=True) / nonzero
-    no_other_zero = xp.equal(xp.sum(is_zero, axis=axes, keepdims=True), is_zero)
-    return xp.where(no_other_zero, g * conj(others), 0)
+    other_zeros = xp.sum(is_zero, axis=axes, keepdims=True) - is_zero
+    # With one other zero the product is 0, but its own derivative with respect to that zero is not.
+    other_zero = xp.sum(zero, axis=axes, keepdims=True) - zero
+    return xp.where(other_zeros > 1, 0, g * conj(xp.where(other_zeros == 1, other_zero * others, others)))
 
 
 def _extreme_derivative(g: Any, y: Any, x: Any, axes: Shape) -> Any:
     """Tied elements share the gradient evenly, as in torch.amax."""
     chosen = xp.equal(x, y)
-    return g / xp.sum(chosen, axis=axes, keepdims=True) * chosen
+    return widened(g) / xp.sum(chosen, axis=axes, keepdims=True) * chosen
 
 
 # fmt: off
 REDUCTIONS = (
     _accumulating("sum", "Sum.", Reducer("Sum", add_up), _sum_derivative),
     _accumulating("prod", "Product.", Reducer("Product", np.multiply.reduce), _prod_derivative),
-    _folding("mean", "Arithmetic mean; NaN of no elements.", _ANY._replace(computes="floating"),
+    _folding("mean", "Arithmetic mean; NaN of no elements.", ANY._replace(computes="floating"),
              Reducer("Mean", _host_mean), _mean_derivative),
-    _folding("max", "The largest element, or NaN.", _ORDERED,
+    _folding("max", "The largest element, or NaN.", ORDERED,
              Reducer("Max", np.maximum.reduce), _extreme_derivative, needs_elements=True),
-    _folding("min", "The smallest element, or NaN.", _ORDERED,
+    _folding("min", "The smallest element, or NaN.", ORDERED,
              Reducer("Min", np.minimum.reduce), _extreme_derivative, needs_elements=True),
     _searching("argmax", "The first index of the largest element, or of a NaN.", "ArgMax", np.argmax),
     _searching("argmin", "The first index of the smallest element, or of a NaN.", "ArgMin", np.argmin),
-    _folding("any", "Whether any element is nonzero.", _ANY._replace(computes="bool"),
+    _folding("any", "Whether any element is nonzero.", ANY._replace(computes="bool"),
              Reducer("Max", np.logical_or.reduce)),
-    _folding("all", "Whether every element is nonzero.", _ANY._replace(computes="bool"),
+    _folding("all", "Whether every element is nonzero.", ANY._replace(computes="bool"),
              Reducer("Min", np.logical_and.reduce)),
 )
 # fmt: on

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from dlbridge._dtype import DType
 from dlbridge.kernels.frontend.definition import Definition, positional_signature
-from dlbridge.kernels.frontend.derivatives import Derivative, gradient_rule, values_read
+from dlbridge.kernels.frontend.derivatives import Derivative, gradient_rule
 from dlbridge.kernels.graph import nodes as graph
 from dlbridge.kernels.graph import promotion
 from dlbridge.kernels.graph.casting import cast
@@ -40,6 +40,11 @@ class Rule(NamedTuple):
         return {"computed": dtype, "real": promotion.real_dtype(dtype), "bool": promotion.BOOL}[self.returns]
 
 
+ANY = Rule(("bool", *NUMBERS))
+ORDERED = Rule(("bool", *REALS))
+REAL_FLOATING = ORDERED._replace(computes="floating")
+
+
 def entry(
     name: str,
     summary: str,
@@ -64,6 +69,5 @@ def entry(
         return graph.apply(function, values, loops, rule.result_dtype(dtype))
 
     operands = ("x1", "x2") if "{1}" in cuda else ("x",)
-    gradient = gradient_rule(name, *derivatives) if derivatives else None
-    reads = tuple(values_read(derivative, operands) for derivative in derivatives)
-    return Definition(name, summary, positional_signature(operands), operands, build, gradient, None, reads)
+    gradient = gradient_rule(*derivatives) if derivatives else None
+    return Definition(name, summary, positional_signature(operands), operands, build, gradient)

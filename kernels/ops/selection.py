@@ -1,12 +1,12 @@
 """The elementwise ops that pick among their operands: where and clip."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from dlbridge.kernels.cpu import functions as host_math
+from dlbridge.kernels.cpu import functions as on_cpu
 from dlbridge.kernels.frontend.definition import define
 from dlbridge.kernels.frontend.derivatives import gradient_rule
 from dlbridge.kernels.frontend.namespace import xp
@@ -16,7 +16,7 @@ from dlbridge.kernels.graph.casting import cast
 from dlbridge.kernels.graph.nodes import Function, Node, Number, Value
 from dlbridge.kernels.ops.rules import REALS, Rule
 
-_SELECT = Function("{0} ? {1} : {2}", host_math.where)
+_SELECT = Function("{0} ? {1} : {2}", on_cpu.where)
 # By whether there is a lower bound, and an upper one.
 _CLAMP = {
     (True, True): Function("minimum(maximum({0}, {1}), {2})", np.clip),
@@ -24,7 +24,6 @@ _CLAMP = {
     (False, True): Function("minimum({0}, {1})", np.minimum),
 }
 _clip_rule = gradient_rule(
-    "clip",
     lambda g, y, x, low, high: xp.where((x >= low) & (x <= high), g, 0),
     lambda g, y, x, low, high: xp.where((x < low) & (low < high), g, 0),
     lambda g, y, x, low, high: xp.where((x > high) | (high < low), g, 0),
@@ -39,13 +38,11 @@ def _where_gradient(grad: Any, result: Any, condition: Any, *_: Any) -> tuple[Ca
     )
 
 
-def _clip_gradient(
-    grad: Any, result: Any, x: Any, low: Any, high: Any
-) -> tuple[Callable[[], Any] | None, ...]:
+def _clip_gradient(grad: Any, result: Any, x: Any, low: Any, high: Any) -> Sequence[Callable[[], Any] | None]:
     return _clip_rule(grad, result, x, -np.inf if low is None else low, np.inf if high is None else high)
 
 
-@define("condition", "x1", "x2", gradient=_where_gradient, reads=(("condition",),) * 3)
+@define("condition", "x1", "x2", gradient=_where_gradient)
 def where(condition: Value, x1: Value, x2: Value, /) -> Node:
     """x1 where the condition holds, else x2."""
     if (found := graph.common_dtype([condition])) is not promotion.BOOL:
@@ -55,7 +52,7 @@ def where(condition: Value, x1: Value, x2: Value, /) -> Node:
     return graph.apply(_SELECT, [condition, x1, x2], (promotion.BOOL, dtype, dtype, dtype), dtype)
 
 
-@define("x", "min", "max", gradient=_clip_gradient, reads=(("x", "min", "max"),) * 3)
+@define("x", "min", "max", gradient=_clip_gradient)
 def clip(x: Value, /, min: Value | None = None, max: Value | None = None) -> Node:
     """x limited to the range from min to max; None is no limit."""
     values = tuple(value for value in (x, min, max) if value is not None)

@@ -1,4 +1,4 @@
-"""softmax and log_softmax."""
+"""softmax and log_softmax. Alone they have a kernel of their own; in a graph they are made of other ops."""
 
 import functools
 from collections.abc import Callable
@@ -10,19 +10,14 @@ from numpy.typing import NDArray
 from dlbridge.kernels.cpu.sums import add_up
 from dlbridge.kernels.cuda.index_space import Buffer, Space
 from dlbridge.kernels.cuda.softmax import softmax_launches
-from dlbridge.kernels.frontend.definition import Definition, array_operand, bare_signature
-from dlbridge.kernels.frontend.derivatives import traced_op
+from dlbridge.kernels.frontend.definition import array_operand, define
+from dlbridge.kernels.frontend.derivatives import composed, widened
 from dlbridge.kernels.frontend.namespace import xp
-from dlbridge.kernels.frontend.planner import result_alignment
-from dlbridge.kernels.graph import nodes as graph
 from dlbridge.kernels.graph import promotion
-from dlbridge.kernels.graph.nodes import Load
-from dlbridge.kernels.graph.shapes import broadcast_strides, inherited_strides, normalize_axis
-from dlbridge.kernels.ops.rules import REALS, Rule
-from dlbridge.kernels.runtime.plan import Plan, Request, Slot, result_layout
-
-_RULE = Rule(("bool", *REALS), computes="floating")
-_SIGNATURE = bare_signature(lambda x, /, axis=-1: None)
+from dlbridge.kernels.graph.nodes import Node, Value
+from dlbridge.kernels.graph.shapes import broadcast_strides, normalize_axis
+from dlbridge.kernels.ops.rules import REAL_FLOATING
+from dlbridge.kernels.runtime.plan import Array, Plan, Request, Slot, result_layout
 
 
 def host_softmax(
@@ -39,49 +34,60 @@ def host_softmax(
         np.copyto(out, values, casting="unsafe")
 
 
-def _plan(definition: Definition, request: Request, logarithm: bool) -> Plan:
-    x = array_operand(graph.operand_value(0, request.operands[0]), definition.name)
-    assert isinstance(x, Load)
-    dtype, rank = _RULE.common_dtype(definition.name, (x,)), len(x.shape)
+def _plan(name: str, node: Node, request: Request, logarithm: bool) -> Plan:
+    (x,), rank = request.operands, len(node.shape)
+    assert isinstance(x, Array)
     axis = normalize_axis(request.parameters["axis"], rank)
-    layout = result_layout(request.out, x.shape, inherited_strides(x.shape, [x.strides_at(rank)]), dtype)
+    layout = result_layout(request.out, node.shape, node.strides, node.dtype)
     if request.device_id is None:
-        loop = promotion.compute_dtype(dtype).numpy
+        loop = promotion.compute_dtype(node.dtype).numpy
         host = functools.partial(host_softmax, axis=axis, dtype=loop, logarithm=logarithm)
-        return Plan([layout], in_place=True, host=host)
+        return Plan([layout], in_place={0}, host=host)
     if 0 in x.shape:
         return Plan([layout])
-    result = Buffer(broadcast_strides(x.shape, layout.strides, rank), dtype, result_alignment(request))
-    space = Space(x.shape, [Buffer(x.strides_at(rank), x.dtype, x.alignment), result])
-    launches, nbytes = softmax_launches(definition.name, space, axis, logarithm, request.device_id, Slot(2))
-    return Plan([layout], in_place=True, launches=launches, workspace_bytes=nbytes)
+    source = Buffer(broadcast_strides(x.shape, x.strides, rank), x.dtype, x.alignment)
+    result = Buffer(broadcast_strides(x.shape, layout.strides, rank), node.dtype, request.result_alignment)
+    space = Space(x.shape, [source, result])
+    launches, nbytes = softmax_launches(name, space, axis, logarithm, request.device_id, Slot(2))
+    return Plan([layout], in_place={0}, launches=launches, workspace_bytes=nbytes)
 
 
-_softmax_backward = traced_op("softmax_backward", lambda g, y, total: y * (g - total), 3)
-_log_softmax_backward = traced_op("log_softmax_backward", lambda g, y, total: g - xp.exp(y) * total, 3)
+def _node(name: str, x: Value, axis: object, logarithm: bool) -> Node:
+    x = array_operand(x, name)
+    dtype, along = REAL_FLOATING.common_dtype(name, (x,)), normalize_axis(axis, len(x.shape))
+
+    def formula(x: Any) -> Any:
+        if 0 in x.shape:
+            return xp.astype(x, dtype)
+        x = xp.astype(x, promotion.compute_dtype(dtype), copy=False)
+        shifted = x - xp.max(x, axis=along, keepdims=True)
+        powers = xp.exp(shifted)
+        total = xp.sum(powers, axis=along, keepdims=True)
+        return xp.astype(shifted - xp.log(total) if logarithm else powers * (1 / total), dtype, copy=False)
+
+    return composed(formula, x)
 
 
-def _softmax_gradient(grad: Any, result: Any, x: Any, axis: int = -1) -> tuple[Callable[[], Any]]:
-    return (lambda: _softmax_backward(grad, result, xp.sum(grad * result, axis=axis, keepdims=True)),)
+def _softmax_gradient(grad: Any, result: Any, x: Any, *, axis: object) -> tuple[Callable[[], Any]]:
+    g, y = widened(grad), widened(result)
+    return (lambda: y * (g - xp.sum(g * y, axis=axis, keepdims=True)),)
 
 
-def _log_softmax_gradient(grad: Any, result: Any, x: Any, axis: int = -1) -> tuple[Callable[[], Any]]:
-    return (lambda: _log_softmax_backward(grad, result, xp.sum(grad, axis=axis, keepdims=True)),)
+def _log_softmax_gradient(grad: Any, result: Any, x: Any, *, axis: object) -> tuple[Callable[[], Any]]:
+    g, y = widened(grad), widened(result)
+    return (lambda: g - xp.exp(y) * xp.sum(g, axis=axis, keepdims=True),)
 
 
-SOFTMAX = tuple(
-    Definition(
-        name,
-        summary,
-        _SIGNATURE,
-        ("x",),
-        None,
-        gradient,
-        functools.partial(_plan, logarithm=logarithm),
-        (("result",),),
-    )
-    for name, summary, gradient, logarithm in (
-        ("softmax", "exp(x) scaled to sum to 1 along an axis.", _softmax_gradient, False),
-        ("log_softmax", "The logarithm of softmax, without underflow.", _log_softmax_gradient, True),
-    )
-)
+@define("x", gradient=_softmax_gradient, planner=functools.partial(_plan, logarithm=False))
+def softmax(x: Value, /, axis: object = -1) -> Node:
+    """exp(x) scaled to sum to 1 along an axis."""
+    return _node("softmax", x, axis, logarithm=False)
+
+
+@define("x", gradient=_log_softmax_gradient, planner=functools.partial(_plan, logarithm=True))
+def log_softmax(x: Value, /, axis: object = -1) -> Node:
+    """The logarithm of softmax, without underflow."""
+    return _node("log_softmax", x, axis, logarithm=True)
+
+
+SOFTMAX = (softmax, log_softmax)

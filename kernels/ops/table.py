@@ -1,33 +1,34 @@
 """The op table: every op by its public name."""
 
 from dlbridge.kernels import functions
-from dlbridge.kernels.ops import copying
-from dlbridge.kernels.ops import elementwise as elementwise_table
-from dlbridge.kernels.ops.cross_entropy import CROSS_ENTROPY
-from dlbridge.kernels.ops.matmul import MATMUL
+from dlbridge.kernels.frontend.planner import table_op
+from dlbridge.kernels.ops import elementwise
+from dlbridge.kernels.ops.copying import COPYING
+from dlbridge.kernels.ops.cross_entropy import cross_entropy
+from dlbridge.kernels.ops.joining import JOINING
+from dlbridge.kernels.ops.matmul import matmul
 from dlbridge.kernels.ops.reductions import REDUCTIONS
 from dlbridge.kernels.ops.selection import SELECTION
 from dlbridge.kernels.ops.softmax import SOFTMAX
+from dlbridge.kernels.ops.statistics import STATISTICS
 from dlbridge.kernels.runtime._dispatch import Op
 
 FAMILIES = {
-    "Arithmetic": elementwise_table.ARITHMETIC,
-    "Rounding": elementwise_table.ROUNDING,
-    "Exponential": elementwise_table.EXPONENTIAL,
-    "Trigonometric": elementwise_table.TRIGONOMETRIC,
-    "Comparison": elementwise_table.COMPARISON,
-    "Logical and bitwise": elementwise_table.LOGICAL,
+    "Arithmetic": elementwise.ARITHMETIC,
+    "Rounding": elementwise.ROUNDING,
+    "Exponential": elementwise.EXPONENTIAL,
+    "Trigonometric": elementwise.TRIGONOMETRIC,
+    "Comparison": elementwise.COMPARISON,
+    "Logical and bitwise": elementwise.LOGICAL,
     "Selection": SELECTION,
-    "Copying and filling": copying.COPYING,
-    "Reductions": REDUCTIONS,
-    "Linear algebra": (MATMUL,),
-    "Neural networks": (*elementwise_table.ACTIVATIONS, *SOFTMAX, CROSS_ENTROPY),
+    "Copying and filling": COPYING,
+    "Joining": JOINING,
+    "Reductions": (*REDUCTIONS, *STATISTICS),
+    "Linear algebra": (matmul,),
+    "Neural networks": (*elementwise.ACTIVATIONS, *SOFTMAX, cross_entropy),
 }
 OPS: dict[str, Op] = {
-    definition.name: definition.op(vars(functions).get(definition.name))
+    definition.name: table_op(definition, vars(functions).get(definition.name))
     for family in FAMILIES.values()
     for definition in family
 }
-
-# Slice assignment; not a public name.
-assign = copying.ASSIGN.op()

@@ -1,16 +1,10 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from inspect import Signature
 from typing import Any, final
 
-from dlbridge.kernels.frontend.captures import Captures
 from dlbridge.kernels.runtime.plan import Planner
 
 by_token: Mapping[str, Op]
-
-class Symbol:
-    """A stand-in for an array. An op that gets one as an operand returns `apply`'s answer."""
-
-    def apply(self, op: Op, operands: tuple[Any, ...], parameters: Mapping[str, Any], out: object) -> Any: ...
 
 @final
 class Op:
@@ -21,6 +15,7 @@ class Op:
     token: str
     operands: tuple[str, ...]
     definition: Any
+    watcher: Callable[[], str] | None
     def __new__(cls, name: str) -> Op: ...
     def define(
         self,
@@ -29,14 +24,24 @@ class Op:
         planner: Planner,
         definition: object = None,
         doc: str | None = None,
+        *,
+        variadic: bool = False,
+        static: bool = False,
     ) -> Op:
         """`signature` gives the parameters, with their kinds and defaults; none may be variadic.
 
-        Those named in `operands` take arrays, Python scalars or None; `out` is the destination; the rest must
-        be hashable and go to the planner. `definition` is the maker's own record, for other layers to read.
+        Those named in `operands` take arrays, Python scalars or None; `out` is the destination; the rest go
+        to the planner. `definition` is the maker's own record, for other layers to read.
+
+        variadic: the one operand is a sequence of operands.
+        static: the planner gets the settings as they were given, and the plan's captures watch them.
         """
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
     def invoke(self, operands: Sequence[Any], parameters: Mapping[str, Any]) -> Any:
         """Call with the operands in order, and every other parameter by name."""
-    def watch(self, captures: Captures) -> None:
-        """Forget all plans whenever something in these Captures has changed."""
+    def derivative(
+        self, operands: Sequence[Any], parameters: Mapping[str, Any], needed: Sequence[bool]
+    ) -> Any:
+        """What `invoke` would give a framework to record, if just these operands needed a gradient."""
+    @property
+    def generation(self) -> str: ...

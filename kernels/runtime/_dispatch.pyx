@@ -6,20 +6,24 @@ from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject
 from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcmp
+from dlbridge._buffer cimport numpy_view
 from dlbridge._device cimport on_cuda, on_host
 from dlbridge._layout cimport MAX_NDIM
 from dlbridge._lookup cimport adapter_for, is_known_array, read_operand
-from dlbridge._tensor cimport Tensor, ranges_overlap, recycle_all, same_view, summary
+from dlbridge._tensor cimport Tensor, alias, ranges_overlap, recycle_all, same_view, summary
 from dlbridge._types cimport set_type_attribute
 from dlbridge.kernels.runtime._launch cimport as_scalar
-from dlbridge.kernels.runtime._replay cimport MAX_OPERANDS, Replay
+from dlbridge.kernels.runtime._replay cimport Replay
+from dlbridge.kernels.runtime._settings cimport are_unchangeable, frozen, key_of
 
-import operator
 import os
 import weakref
 
+import numpy
+
 from dlbridge import registry
 from dlbridge.kernels.runtime.placement import permit_move
+from dlbridge.stand_in import StandIn
 
 cdef extern from *:
     """
@@ -31,11 +35,14 @@ cdef extern from *:
     """
     void enable_vectorcall(object op, void* member)
     Py_ssize_t PyVectorcall_NARGS(size_t)
+    PyObject** PySequence_Fast_ITEMS(object)
 
 cdef enum:
-    MAX_PARAMETERS = 48
+    MAX_PARAMETERS = 129  # with `out`
     CACHED_PLANS = 1024  # for each op
-    KEY_WORDS = 1 + (MAX_OPERANDS + 1) * (3 + 2 * MAX_NDIM)
+    WORDS_PER_VALUE = 2 + 2 * MAX_NDIM
+    STACK_VALUES = 32
+    OVERLAP_WORK = 100000  # past which NumPy takes two interleaved arrays to overlap
     HOST = -1
 
 cdef object services = registry.services
@@ -44,15 +51,14 @@ cdef object REQUIRED = object(), OUT = "out"
 by_token = weakref.WeakValueDictionary()
 
 
-class Symbol:
-    """A stand-in for an array. An op that gets one as an operand returns `apply`'s answer."""
+cdef PyTypeObject* STAND_IN = <PyTypeObject*>StandIn
 
-    def apply(self, op, operands, parameters, out):
-        raise NotImplementedError
-
-
-cdef object symbol_class = Symbol
-cdef PyTypeObject* SYMBOL_TYPE = <PyTypeObject*>symbol_class
+# One call's arguments, borrowed.
+ctypedef struct Bound:
+    PyObject** operands
+    Py_ssize_t count
+    PyObject* out
+    PyObject** settings
 
 
 @cython.final
@@ -72,11 +78,10 @@ cdef class Op:
     cdef Py_ssize_t out_slot
     cdef int positional_slots[MAX_PARAMETERS]
     cdef int positional_count
-    cdef object captures
+    cdef bint variadic, takes_settings_as_given
+    cdef public object watcher
     cdef dict plans  # None until the op is defined
     cdef Replay last_replay
-    cdef bytes last_key
-    cdef tuple last_settings
 
     def __cinit__(self, str name not None):
         self.name = name
@@ -86,12 +91,12 @@ cdef class Op:
         self.vectorcall = <void*>call
         enable_vectorcall(self, &self.vectorcall)
 
-    def define(self, signature, operands, planner, definition=None, doc=None):
+    def define(self, signature, operands, planner, definition=None, doc=None, *, variadic=False, static=False):
         parameters = signature.parameters
         self.operand_count = len(operands)
         self.slot_names = (*operands, "out", *[key for key in parameters if key not in (*operands, "out")])
-        if self.operand_count > MAX_OPERANDS or len(self.slot_names) > MAX_PARAMETERS:
-            raise ValueError(f"{self.name} has {len(parameters)} parameters; the limit is {<int>MAX_OPERANDS}")
+        if len(self.slot_names) > MAX_PARAMETERS:
+            raise ValueError(f"{self.name} has {len(parameters) - 1} parameters; the limit is {MAX_PARAMETERS - 1}")
         defaults = {key: REQUIRED if each.default is each.empty else each.default for key, each in parameters.items()}
         self.defaults = tuple(map(defaults.get, self.slot_names))
         self.keyword_slots, self.positional_count = {}, 0
@@ -102,25 +107,38 @@ cdef class Op:
                 self.positional_slots[self.positional_count] = self.slot_names.index(key)
                 self.positional_count += 1
         self.out_slot = self.keyword_slots.get(OUT, -1)
-        self.planner = planner
+        self.planner, self.variadic, self.takes_settings_as_given = planner, variadic, static
         vars(self).update(__signature__=signature, __doc__=doc, operands=tuple(operands), definition=definition)
         self.plans = {}
         return self
 
     def invoke(self, operands, parameters):
         """Call with the operands in order, and every other parameter by name."""
-        cdef PyObject* slots[MAX_PARAMETERS]
-        load_definition(self)
-        cdef tuple values = (*operands, None, *[parameters[key] for key in self.slot_names[self.operand_count + 1:]])
-        if len(values) != len(self.slot_names):
-            raise TypeError(f"{self.name} has {self.operand_count} operands, not {len(operands)}")
-        for slot in range(len(values)):
-            slots[slot] = PyTuple_GET_ITEM(values, slot)
-        return dispatch(self, slots)
+        cdef Bound bound
+        values = bind_by_name(self, operands, parameters, &bound)
+        try:
+            return dispatch(self, &bound)
+        finally:
+            del values
 
-    def watch(self, captures):
-        """Forget all plans whenever something in these Captures has changed."""
-        self.captures = captures
+    def derivative(self, operands, parameters, needed):
+        """What `invoke` would give a framework to record, if just these operands needed a gradient."""
+        cdef Bound bound
+        cdef Tensor tensor, lead = None
+        given, values = bind_by_name(self, operands, parameters, &bound), []
+        for operand, need in zip(given, needed):
+            value = as_scalar(operand)
+            if value is None and operand is not None:
+                value = tensor = alias(read_operand(operand, True))
+                tensor.needs_gradient = need
+                lead = tensor if lead is None else lead
+            values.append(value)
+        return find_replay(self, &bound, values, place_of(self, lead)).derivative
+
+    @property
+    def generation(self):
+        """What `watcher()` says. A compiler that guards on this attribute asks it before each call."""
+        return "" if self.watcher is None else self.watcher()
 
     def __repr__(self):
         return f"<dlbridge op {self.name}{self.__signature__}>"
@@ -176,39 +194,44 @@ cdef object call(Op op, PyObject** arguments, size_t flagged_count, PyObject* ke
             slots[slot] = PyTuple_GET_ITEM(op.defaults, slot)
             if slots[slot] == <PyObject*>REQUIRED:
                 raise TypeError(f"{op.name}{op.__signature__} is missing {op.slot_names[slot]!r}")
-    return dispatch(op, slots)
+    cdef Bound bound
+    bound.operands, bound.count = slots, op.operand_count
+    bound.out, bound.settings = slots[bound.count], &slots[bound.count + 1]
+    if not op.variadic:
+        return dispatch(op, &bound)
+    if not isinstance(<object>slots[0], (tuple, list)):
+        raise TypeError(f"{op.name} takes a list or tuple of arrays, not a {type(<object>slots[0]).__name__}")
+    cdef tuple operands = tuple(<object>slots[0])
+    bound.operands, bound.count = PySequence_Fast_ITEMS(operands), len(operands)
+    return dispatch(op, &bound)
 
 
-cdef tuple given_operands(Op op, PyObject** slots):
-    return tuple([<object>slots[slot] for slot in range(op.operand_count)])
+cdef tuple bind_by_name(Op op, object operands, object parameters, Bound* bound):
+    """`bound` borrows from the answer."""
+    load_definition(op)
+    if len(operands) != op.operand_count and not op.variadic:
+        raise TypeError(f"{op.name} has {op.operand_count} operands, not {len(operands)}")
+    cdef tuple values = (*operands, *[parameters[key] for key in op.slot_names[op.operand_count + 1:]])
+    bound.operands, bound.count = PySequence_Fast_ITEMS(values), len(operands)
+    bound.out, bound.settings = <PyObject*>None, &bound.operands[bound.count]
+    return values
 
 
-cdef object frozen(object value):
-    """A setting's present value, in a form that cannot change."""
-    if type(value) is tuple or type(value) is list:
-        items = tuple([frozen(item) for item in value])
-        return value if type(value) is tuple and all(map(operator.is_, items, value)) else items
-    if value is None or type(value) is int or type(value) is bool or type(value) is str:
-        return value
-    # A 0-d array of any framework may stand for an axis.
-    return value.item() if hasattr(value, "item") and getattr(value, "shape", None) == () else value
+cdef tuple given_operands(Bound* bound):
+    return tuple([<object>bound.operands[slot] for slot in range(bound.count)])
 
 
-cdef object types_of(object value):
-    return tuple([types_of(item) for item in value]) if type(value) is tuple else type(value)
+cdef tuple settings_of(Op op, Bound* bound):
+    """The arguments that are neither operands nor `out`."""
+    cdef Py_ssize_t position
+    return tuple([
+        <object>bound.settings[position] if op.takes_settings_as_given else frozen(<object>bound.settings[position])
+        for position in range(len(op.slot_names) - op.operand_count - 1)
+    ])
 
 
-cdef tuple settings_of(Op op, PyObject** slots):
-    """The arguments that are neither operands nor `out`, made hashable."""
-    cdef list settings = []
-    cdef Py_ssize_t slot
-    for slot in range(op.operand_count + 1, len(op.slot_names)):
-        settings.append(frozen(<object>slots[slot]))
-    return tuple(settings)
-
-
-cdef dict parameters_of(Op op, PyObject** slots):
-    return dict(zip(op.slot_names[op.operand_count + 1:], settings_of(op, slots)))
+cdef dict parameters_of(Op op, tuple settings):
+    return dict(zip(op.slot_names[op.operand_count + 1:], settings))
 
 
 cdef int place_of(Op op, Tensor tensor) except -2:
@@ -219,25 +242,26 @@ cdef int place_of(Op op, Tensor tensor) except -2:
     raise ValueError(f"{op.name} runs on the CPU and on CUDA, not on {tensor.device}")
 
 
-cdef object dispatch(Op op, PyObject** slots):
-    cdef Py_ssize_t count = op.operand_count
-    cdef list values = [None] * (count + (slots[count] != <PyObject*>None))
-    result = read_and_run(op, slots, values)
+cdef object dispatch(Op op, Bound* bound):
+    cdef Py_ssize_t slot
+    for slot in range(bound.count + 1):
+        given = <object>(bound.operands[slot] if slot < bound.count else bound.out)
+        if given is not None and not is_known_array(given) and PyObject_TypeCheck(given, STAND_IN):
+            parameters = parameters_of(op, settings_of(op, bound))
+            return given.apply(op, given_operands(bound), parameters, <object>bound.out)
+    cdef list values = [None] * bound.count
+    result = read_and_run(op, bound, values)
     recycle_all(values)
     return result
 
 
-cdef object read_and_run(Op op, PyObject** slots, list values):
+cdef object read_and_run(Op op, Bound* bound, list values):
     """`values` receives the operands as Tensors and numbers, and then the results."""
-    cdef Py_ssize_t slot, count = op.operand_count
-    cdef Tensor tensor, lead = None, out = None, differentiable = None
-    cdef object lead_array = None, out_array = <object>slots[count]
-    for slot in range(count + 1):
-        if not is_known_array(<object>slots[slot]) and slots[slot] != <PyObject*>None:
-            if PyObject_TypeCheck(<object>slots[slot], SYMBOL_TYPE):
-                return (<object>slots[slot]).apply(op, given_operands(op, slots), parameters_of(op, slots), out_array)
+    cdef Py_ssize_t slot, count = bound.count
+    cdef Tensor tensor, lead = None, differentiable = None
+    cdef object lead_array = None, out = <object>bound.out
     for slot in range(count):
-        given = <object>slots[slot]
+        given = <object>bound.operands[slot]
         if given is None:
             continue
         value = None if is_known_array(given) else as_scalar(given)
@@ -248,55 +272,100 @@ cdef object read_and_run(Op op, PyObject** slots, list values):
             if tensor.needs_gradient:
                 differentiable = tensor
         values[slot] = value
-    if out_array is not None:
-        lead = out = read_operand(out_array, False)
-        if differentiable is not None or out.needs_gradient:
-            raise ValueError(f"{op.name} cannot record a gradient with out=; drop out=, or use torch.no_grad()")
-        if out.readonly:
-            raise ValueError(f"out is read-only ({summary(out)} from {out.source.name}); pass a writable array")
-        values[count] = out
+    if out is not None:
+        lead = read_outs(op, out, values, differentiable is not None)
     elif lead is None:
-        raise TypeError(f"{op.name} needs at least one array, and got only {given_operands(op, slots)}")
-    elif differentiable is not None:
-        return differentiable.source.record(op, given_operands(op, slots), parameters_of(op, slots))
+        raise TypeError(f"{op.name} needs at least one array, and got only {given_operands(bound)}")
 
     cdef int place = place_of(op, lead)
     cdef dict moved = None
     for slot in range(count):
         if type(values[slot]) is Tensor and place_of(op, <Tensor>values[slot]) != place:
             permit_move(op.name, values[slot].device, lead.device)
-            values[slot] = services["duplicate"](
-                values[slot], f"placement for {op.name}", "cpu" if place == HOST else place, None, lead.source,
-                lead.fixed_stream,
-            )
+            if differentiable is None:  # else its framework moves it, and later its gradient
+                values[slot] = services["duplicate"](
+                    values[slot], f"placement for {op.name}", "cpu" if place == HOST else place, None,
+                    lead.source, lead.fixed_stream,
+                )
             moved = {**(moved or {}), slot: values[slot]}
-    cdef Replay replay = find_replay(op, values, slots, place)
+    cdef Replay replay = find_replay(op, bound, values, place)
+    if replay.derivative is not None:
+        return differentiable.source.record(
+            replay.derivative, given_operands(bound), None if moved is None else lead.device
+        )
     if replay.composite is not None:
-        operands = given_operands(op, slots)
+        operands = given_operands(bound)
         if moved is not None:
             operands = [moved.get(slot, given) for slot, given in enumerate(operands)]
-        return replay.composite(*operands, out=out_array)
-    if out is None:
+        if out is None:
+            return replay.composite(*operands, out=None)
+        replay.composite(*operands, out=out[0] if isinstance(out, (tuple, list)) else out)
+    elif out is None:
         return replay.run(values, lead, adapter_for(lead_array), False)
-    if separate_from_out(values, replay.in_place):
-        replay = find_replay(op, values, slots, place)
-    replay.run(values, lead, None, True)
-    return out_array
+    else:
+        if separate_from_outs(values, count, replay.in_place):
+            replay = find_replay(op, bound, values, place)
+        replay.run(values, lead, None, True)
+    return out
 
 
-cdef bint separate_from_out(list values, bint in_place) except -1:
-    """Replace each operand that `out` might overwrite before it is read by a copy. True if there was one."""
-    cdef Tensor tensor, out = <Tensor>values[len(values) - 1]
-    cdef Py_ssize_t slot
+cdef Tensor read_outs(Op op, object out, list values, bint records):
+    """Append a Tensor for each array of `out` to `values`, and return the first."""
+    cdef Py_ssize_t earlier, count = len(values)
+    cdef Tensor tensor
+    if is_known_array(out) or not isinstance(out, (tuple, list)):
+        values.append(read_out(op, out, records))
+        return <Tensor>values[count]
+    if not out:
+        raise TypeError(f"{op.name} got an empty out; pass one array for each result")
+    for array in out:
+        tensor = read_out(op, array, records)
+        for earlier in range(count, len(values)):
+            if place_of(op, tensor) != place_of(op, <Tensor>values[earlier]):
+                raise ValueError(f"out has arrays on {values[earlier].device} and {tensor.device}; use one device")
+            if share_elements(tensor, <Tensor>values[earlier]):
+                raise ValueError(
+                    f"out[{earlier - count}] and out[{len(values) - count}] overlap; "
+                    "pass a separate array for each result"
+                )
+        values.append(tensor)
+    return <Tensor>values[count]
+
+
+cdef inline Tensor read_out(Op op, object array, bint records):
+    cdef Tensor out = read_operand(array, False)
+    if records or out.needs_gradient:
+        raise ValueError(f"{op.name} cannot record a gradient with out=; drop out=, or use torch.no_grad()")
+    if out.readonly:
+        raise ValueError(f"out is read-only ({summary(out)} from {out.source.name}); pass a writable array")
+    return out
+
+
+cdef bint share_elements(Tensor first, Tensor second) except -1:
+    """NumPy looks only at the addresses, so the memory may be on any device."""
+    return ranges_overlap(first, second) and numpy.may_share_memory(
+        numpy_view(&first.dl, first.dtype, True, None), numpy_view(&second.dl, second.dtype, True, None),
+        OVERLAP_WORK,
+    )
+
+
+cdef bint separate_from_outs(list values, Py_ssize_t count, frozenset in_place) except -1:
+    """Replace each operand that an `out` might overwrite before it is read by a copy. True if there was one."""
+    cdef Tensor tensor, out
+    cdef Py_ssize_t slot, out_slot
     cdef bint replaced = False
-    for slot in range(len(values) - 1):
-        if type(values[slot]) is Tensor:
-            tensor = <Tensor>values[slot]
-            if ranges_overlap(tensor, out) and not (in_place and same_view(tensor, out)):
+    for slot in range(count):
+        if type(values[slot]) is not Tensor:
+            continue
+        tensor = <Tensor>values[slot]
+        for out_slot in range(count, len(values)):
+            out = <Tensor>values[out_slot]
+            if ranges_overlap(tensor, out) and not (same_view(tensor, out) and slot in in_place):
                 values[slot] = services["duplicate"](
                     tensor, "out overlaps this operand", None, None, out.source, out.fixed_stream
                 )
                 replaced = True
+                break
     return replaced
 
 
@@ -305,29 +374,16 @@ cdef inline int alignment_of(Tensor tensor) noexcept:
     return address & (~address + 1)
 
 
-cdef bint are_identical(list reads) except -1:
-    """The usual answer of Captures.unchanged(), with no Python frame."""
-    if reads is None:
-        return False
-    try:
-        for read, seen in reads:
-            if read() is not seen:
-                return False
-    except Exception:
-        return False
-    return True
-
-
-cdef Replay find_replay(Op op, list values, PyObject** slots, int place):
-    cdef int64_t words[KEY_WORDS]
-    cdef Py_ssize_t position, length = 1, first_setting = op.operand_count + 1
+cdef Py_ssize_t write_signature(list values, int place, int64_t* words) noexcept:
+    """Returns the bytes written."""
+    cdef Py_ssize_t position, length = 1
     cdef Tensor tensor
     words[0] = place
     for value in values:
         if type(value) is Tensor:
             tensor = <Tensor>value
             words[length] = <uintptr_t><void*>tensor.dtype
-            words[length + 1] = tensor.dl.ndim << 8 | alignment_of(tensor)
+            words[length + 1] = tensor.dl.ndim << 9 | tensor.needs_gradient << 8 | alignment_of(tensor)
             length += 2
             for position in range(2 * tensor.dl.ndim):
                 words[length + position] = tensor.dl.shape[position]
@@ -335,37 +391,56 @@ cdef Replay find_replay(Op op, list values, PyObject** slots, int place):
         else:
             words[length] = <uintptr_t>Py_TYPE(value)
             length += 1
-    length *= sizeof(int64_t)
+    return length * sizeof(int64_t)
 
-    if op.captures is not None and not (are_identical(op.captures.reads) or op.captures.unchanged()):
-        op.plans.clear()
-        op.last_replay = None
+
+cdef Replay find_replay(Op op, Bound* bound, list values, int place):
+    cdef int64_t on_stack[2 + STACK_VALUES * WORDS_PER_VALUE]
+    cdef int64_t* words = on_stack
+    cdef Py_ssize_t position
+    cdef bytes on_heap
+    if len(values) > STACK_VALUES:
+        on_heap = PyBytes_FromStringAndSize(NULL, (2 + len(values) * WORDS_PER_VALUE) * sizeof(int64_t))
+        words = <int64_t*>PyBytes_AS_STRING(on_heap)
+    words[0] = bound.count
+    cdef Py_ssize_t length = sizeof(int64_t) + write_signature(values, place, words + 1)
+
+    cdef Replay replay = op.last_replay
     if (
-        op.last_replay is not None
-        and PyBytes_GET_SIZE(op.last_key) == length
-        and memcmp(PyBytes_AS_STRING(op.last_key), words, length) == 0
+        replay is not None
+        and PyBytes_GET_SIZE(replay.key) == length
+        and memcmp(PyBytes_AS_STRING(replay.key), words, length) == 0
     ):
-        for position in range(len(op.last_settings)):
-            if slots[first_setting + position] != PyTuple_GET_ITEM(op.last_settings, position):
+        for position in range(len(replay.settings)):
+            if bound.settings[position] != PyTuple_GET_ITEM(replay.settings, position):
                 break
         else:
-            return op.last_replay
+            if replay.captures is None or replay.is_current():
+                return replay
 
     cdef bytes key = PyBytes_FromStringAndSize(<char*>words, length)
-    cdef tuple settings = settings_of(op, slots) if first_setting < len(op.slot_names) else ()
-    # True, 1 and 1.0 are equal as keys, and need not be as arguments.
-    full_key = (key, settings, types_of(settings)) if settings else key
-    cdef Replay replay = op.plans.get(full_key)
-    if replay is None:
-        replay = plan_call(op, values, parameters_of(op, slots), place)
+    cdef tuple settings = settings_of(op, bound)
+    full_key = (key, key_of(settings)) if settings else key
+    replay = op.plans.get(full_key)
+    if replay is None or not replay.is_current():
+        replay = plan_call(op, values, bound.count, parameters_of(op, settings), place)
+        replay.key = key
+        if replay.reads is None:
+            return replay
         if len(op.plans) >= CACHED_PLANS:
-            del op.plans[next(iter(op.plans))]
+            op.plans.pop(next(iter(op.plans)), None)
+        replay.settings = settings
         op.plans[full_key] = replay
-    op.last_replay, op.last_key, op.last_settings = replay, key, settings
+    elif op.takes_settings_as_given and not are_unchangeable(settings):
+        return replay  # its captures watch the settings that it was planned with, not these equal ones
+    replay.settings = settings
+    op.last_replay = replay
     return replay
 
 
 cdef object describe(Op op, object value, int place):
+    from dlbridge.kernels.runtime.plan import Array
+
     if type(value) is not Tensor:
         return None if value is None else type(value)
     cdef Tensor tensor = <Tensor>value
@@ -376,18 +451,16 @@ cdef object describe(Op op, object value, int place):
             f"{summary(tensor)} starts at {<uintptr_t>tensor.dl.data:#x}, which the GPU cannot load as "
             f"{tensor.dtype}; copy it first, with from_dlpack(x, copy=True)"
         )
-    return services["plans"].Array(tensor.shape, tensor.strides, tensor.dtype, alignment_of(tensor))
+    return Array(tensor.shape, tensor.strides, tensor.dtype, alignment_of(tensor))
 
 
-cdef Replay plan_call(Op op, list values, dict parameters, int place):
-    cdef Py_ssize_t count = op.operand_count
-    described = [describe(op, value, place) for value in values]
-    out = described[count] if len(described) > count else None
-    request = services["plans"].Request(tuple(described[:count]), parameters, out, None if place == HOST else place)
-    plan = op.planner(request)
-    if out is not None and plan.composite is None and len(plan.results) != 1:
-        raise TypeError(f"{op.name} has {len(plan.results)} results, so it takes no out=")
-    return Replay(op.name, plan, count)
+cdef Replay plan_call(Op op, list values, Py_ssize_t count, dict parameters, int place):
+    from dlbridge.kernels.runtime.plan import Request
+
+    described = tuple([describe(op, value, place) for value in values])
+    needed = tuple([type(value) is Tensor and (<Tensor>value).needs_gradient for value in values[:count]])
+    request = Request(described[:count], parameters, described[count:], None if place == HOST else place, needed)
+    return Replay(op.name, op.planner(request), count)
 
 
 for attribute in ("__signature__", "__doc__", "operands", "definition"):

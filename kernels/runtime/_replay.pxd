@@ -3,22 +3,27 @@ from dlbridge._adapter cimport Adapter
 from dlbridge._layout cimport Layout
 from dlbridge._tensor cimport Tensor
 
-cdef enum:
-    MAX_OPERANDS = 32
-    MAX_RESULTS = 32
-
 
 @cython.final
 cdef class Replay:
     cdef str name
+    cdef Py_ssize_t operand_count
     cdef tuple results
-    cdef tuple scalar_dtypes  # by operand
+    cdef tuple constants, steps, derived  # the plan's arithmetic
+    cdef tuple scalar_dtypes  # by slot, up to the results
     cdef tuple launches
     cdef Layout workspace
     cdef object host
     cdef tuple host_keywords
     cdef object composite
-    cdef bint in_place
+    cdef object derivative
+    cdef frozenset in_place
     cdef bint returns_tuple
+    cdef object captures
+    cdef list reads
+    # For the op's cache: the signature that this was planned for, and the settings that last led to it.
+    cdef bytes key
+    cdef tuple settings
 
+    cdef bint is_current(self) except -1
     cdef object run(self, list values, Tensor lead, Adapter framework, bint has_out)

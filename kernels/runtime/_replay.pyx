@@ -1,7 +1,9 @@
 """A Plan, laid out so that running it takes no Python frame."""
 
 cimport cython
+cimport numpy as cnp
 from cpython.contextvars cimport PyContext_Copy, PyContext_Enter, PyContext_Exit
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject
 from dlbridge cimport _streams
 from dlbridge._adapter cimport Adapter
@@ -10,7 +12,8 @@ from dlbridge._device cimport on_cuda
 from dlbridge._driver cimport Handle
 from dlbridge._dtype cimport as_dtype
 from dlbridge._layout cimport Layout
-from dlbridge._tensor cimport Tensor, empty_beside, retain
+from dlbridge._tensor cimport Tensor, derive, empty_beside, retain, seal
+from dlbridge.dlpack cimport DLTensor
 from dlbridge.kernels.runtime._launch cimport Geometry, Schedule, Value, pack_scalar, schedule
 
 import contextvars
@@ -19,15 +22,18 @@ import numpy
 
 from dlbridge import registry, tracing
 
+cnp.import_array()
+
 cdef extern from "Python.h":
     object PyObject_Vectorcall(object, PyObject**, size_t, PyObject*)
     PyObject** PySequence_Fast_ITEMS(object)
 
 cdef enum:
-    MAX_SLOTS = MAX_OPERANDS + MAX_RESULTS + 1
+    STACK_SLOTS = 64
     MAX_ARGUMENTS = 256
 
 cdef list listeners = tracing.listeners
+cdef object GET_ATTRIBUTE = getattr, GET_ITEM = dict.get
 # CUDA does not warn about division by zero and its like, so neither does the CPU. NumPy keeps its error
 # state in a context variable, and entering a ready-made context costs far less than numpy.errstate.
 cdef object QUIET = contextvars.Context()
@@ -35,13 +41,11 @@ QUIET.run(numpy.seterr, all="ignore")
 
 
 @cython.final
-cdef class Step:
-    """One kernel launch."""
-
+cdef class KernelLaunch:
     cdef str name
     cdef Handle function
     cdef Geometry geometry
-    cdef tuple arguments  # a slot's number, or bytes to pass by value
+    cdef tuple arguments  # a slot's number, that and an offset, or bytes to pass by value
 
     def __cinit__(self, launch, int slots):
         self.name = launch.name
@@ -50,18 +54,45 @@ cdef class Step:
         self.geometry.block = launch.block
         self.geometry.shared_bytes = launch.shared_bytes
         self.arguments = tuple([
-            item if type(item) is bytes else range(slots)[item.number] for item in launch.arguments
+            item if type(item) is bytes else tuple(item) if item.offset else range(slots)[item.number]
+            for item in launch.arguments
         ])
         if len(self.arguments) > MAX_ARGUMENTS:
             raise ValueError(f"{self.name} has {len(self.arguments)} arguments; the limit is {<int>MAX_ARGUMENTS}")
 
-    cdef int run(self, Schedule plan, Value* slots) except -1:
+    cdef int run(self, Schedule streams, Value* slots) except -1:
         cdef void* arguments[MAX_ARGUMENTS]
+        cdef char* moved[MAX_ARGUMENTS]
         cdef int position = 0
         for item in self.arguments:
-            arguments[position] = <void*><char*><bytes>item if type(item) is bytes else <void*>&slots[<int>item]
+            if type(item) is bytes:
+                arguments[position] = <char*><bytes>item
+            elif type(item) is tuple:
+                moved[position] = <char*>slots[<int>(<tuple>item)[0]].pointer + <Py_ssize_t>(<tuple>item)[1]
+                arguments[position] = &moved[position]
+            else:
+                arguments[position] = &slots[<int>item]
             position += 1
-        return plan.launch(self.function, &self.geometry, arguments, self.name)
+        return streams.launch(self.function, &self.geometry, arguments, self.name)
+
+
+cdef Tensor tensor_inside(Tensor whole, Layout layout, Py_ssize_t offset):
+    cdef Tensor part = derive(whole, layout.ndim)
+    cdef int position
+    for position in range(2 * layout.ndim):
+        part.dl.shape[position] = layout.axes[position]  # and the strides
+    part.dl.data = <char*>whole.dl.data + offset
+    part.dtype = layout.dtype
+    seal(part)
+    return part
+
+
+def array_inside(cnp.ndarray whole not None, Layout layout not None, Py_ssize_t offset):
+    """A view that starts `offset` bytes from the first element. The plan answers for its bounds."""
+    cdef DLTensor part
+    part.data = <char*>cnp.PyArray_DATA(whole) + offset
+    part.ndim, part.shape, part.strides = layout.ndim, layout.axes, layout.axes + layout.ndim
+    return numpy_view(&part, layout.dtype, False, whole)
 
 
 cdef object deliver(Tensor result, Adapter framework, bint captured):
@@ -87,63 +118,147 @@ cdef object host_view(object value):
 @cython.final
 cdef class Replay:
     def __cinit__(self, str name, plan, int operand_count):
-        if len(plan.results) > MAX_RESULTS:
-            raise ValueError(f"{name} has {len(plan.results)} results; the limit is {<int>MAX_RESULTS}")
         self.name = name
+        self.operand_count = operand_count
         self.results = tuple([<Layout?>layout for layout in plan.results])
+        self.constants, self.steps, self.derived = plan.arithmetic
         self.scalar_dtypes = tuple([
             as_dtype(plan.scalar_dtypes[slot]) if slot in plan.scalar_dtypes else None
-            for slot in range(operand_count)
+            for slot in range(operand_count + len(self.derived))
         ])
-        self.launches = tuple([Step(launch, operand_count + len(self.results) + 1) for launch in plan.launches])
+        self.launches = tuple([
+            KernelLaunch(each, len(self.scalar_dtypes) + len(self.results) + 1) if hasattr(each, "grid") else each
+            for each in plan.launches
+        ])
         if plan.workspace_bytes:
             self.workspace = Layout((plan.workspace_bytes,), (1,), as_dtype("uint8"))
         self.host = plan.host
         # NumPy deprecates a positional `out` for some ufuncs.
         self.host_keywords = ("out",) if isinstance(plan.host, numpy.ufunc) and len(self.results) == 1 else ()
         self.composite = plan.composite
-        self.in_place = plan.in_place
+        self.derivative = plan.derivative
+        self.in_place = frozenset(plan.in_place)
         self.returns_tuple = plan.returns_tuple or len(self.results) > 1
+        self.captures = plan.captures
+        self.reads = [] if plan.captures is None else plan.captures.reads
+
+    cdef bint is_current(self) except -1:
+        """Whether what the plan captured is as it was. The usual answer takes no Python frame."""
+        cdef tuple each
+        if self.reads is None:
+            return False
+        try:
+            for each in self.reads:
+                read, owner, key, seen = each
+                if read is GET_ITEM:
+                    current = (<dict>owner).get(key)
+                else:
+                    current = getattr(owner, key) if read is GET_ATTRIBUTE else read(owner, key)
+                if current is not seen:
+                    return self.captures.unchanged()
+        except Exception:  # deleted since: a new trace will report it, if it matters
+            return False
+        return True
 
     cdef object run(self, list values, Tensor lead, Adapter framework, bint has_out):
-        """`values` holds the operands, and `out` if there is one. Returns the results, or None with `out`."""
-        cdef Value slots[MAX_SLOTS]
-        cdef Py_ssize_t slot, operand_count = len(self.scalar_dtypes)
-        cdef Schedule plan = None
-        cdef Tensor workspace
-        for slot in range(operand_count):
-            if self.scalar_dtypes[slot] is not None:
-                pack_scalar(values[slot], self.scalar_dtypes[slot], &slots[slot])
-        if on_cuda(lead.dl.device):
-            plan = schedule(lead, values)
-            lead = plan.lead
-        if has_out:
-            (<Tensor>values[operand_count]).source.mark_written(<Tensor>values[operand_count])
-        else:
-            for layout in self.results:
-                values.append(empty_beside(lead, <Layout>layout, None if plan is None else plan.stream))
+        """`values` holds the operands, and then each `out`. Returns the results, or None if there is an `out`."""
+        cdef Value on_stack[STACK_SLOTS]
+        cdef Py_ssize_t slot_count = len(self.scalar_dtypes) + len(self.results) + 1
+        if self.derived:
+            values[self.operand_count:self.operand_count] = derived_scalars(self, values)
+        if slot_count <= STACK_SLOTS:
+            return run_in(self, on_stack, values, lead, framework, has_out)
+        cdef Value* on_heap = <Value*>PyMem_Malloc(slot_count * sizeof(Value))
+        if on_heap == NULL:
+            raise MemoryError()
+        try:
+            return run_in(self, on_heap, values, lead, framework, has_out)
+        finally:
+            PyMem_Free(on_heap)
 
-        if plan is None:
-            run_on_host(self, values)
-        else:
-            for slot in range(len(values)):
-                if type(values[slot]) is Tensor:
-                    slots[slot].pointer = (<Tensor>values[slot]).dl.data
-            if self.workspace is not None:
-                workspace = empty_beside(lead, self.workspace, plan.stream)
-                slots[len(values)].pointer = workspace.dl.data
+
+cdef list derived_scalars(Replay replay, list values):
+    cdef list numbers = values[:replay.operand_count]
+    cdef tuple step, of
+    numbers.extend(replay.constants)
+    for step in replay.steps:
+        function, of = step
+        numbers.append(function(numbers[of[0]]) if len(of) == 1 else function(numbers[of[0]], numbers[of[1]]))
+    return [numbers[position] for position in replay.derived]
+
+
+cdef int pack_scalars(Replay replay, list values, Value* slots) except -1:
+    cdef Py_ssize_t slot
+    for slot in range(len(replay.scalar_dtypes)):
+        if replay.scalar_dtypes[slot] is not None:
             try:
-                for step in self.launches:
-                    (<Step>step).run(plan, slots)
-            finally:
-                plan.finish()
+                pack_scalar(values[slot], replay.scalar_dtypes[slot], &slots[slot])
+            except TypeError:
+                kind = type(values[slot]).__name__
+                raise TypeError(
+                    f"a power of {replay.name}'s scalar arguments came out as a {kind}, where it is used as "
+                    f"{replay.scalar_dtypes[slot]}; pass the base as a {kind}"
+                ) from None
+    return 0
 
-        if has_out:
-            return None
-        cdef bint captured = plan is not None and plan.redirected
-        if not self.returns_tuple:
-            return deliver(<Tensor>values[operand_count], framework, captured)
-        return tuple([deliver(<Tensor>result, framework, captured) for result in values[operand_count:]])
+
+cdef inline object run_in(Replay replay, Value* slots, list values, Tensor lead, Adapter framework, bint has_out):
+    cdef Py_ssize_t slot, first_result = len(replay.scalar_dtypes)
+    cdef Schedule streams = None
+    pack_scalars(replay, values, slots)
+    if on_cuda(lead.dl.device):
+        streams = schedule(lead, values)
+        lead = streams.lead
+    if has_out:
+        for slot in range(first_result, len(values)):
+            (<Tensor>values[slot]).source.mark_written(<Tensor>values[slot])
+    else:
+        for layout in replay.results:
+            values.append(empty_beside(lead, <Layout>layout, None if streams is None else streams.stream))
+    if streams is None:
+        run_on_host(replay, values)
+    else:
+        run_on_gpu(replay, values, slots, streams)
+    if has_out:
+        return None
+    cdef bint captured = streams is not None and streams.redirected
+    if not replay.returns_tuple:
+        return deliver(<Tensor>values[first_result], framework, captured)
+    return tuple([
+        deliver(<Tensor>values[first_result + slot], framework, captured) for slot in range(len(replay.results))
+    ])
+
+
+cdef int run_on_gpu(Replay replay, list values, Value* slots, Schedule streams) except -1:
+    cdef Py_ssize_t slot
+    if replay.workspace is not None:
+        values.append(empty_beside(streams.lead, replay.workspace, streams.stream))
+    for slot in range(len(values)):
+        if type(values[slot]) is Tensor:
+            slots[slot].pointer = (<Tensor>values[slot]).dl.data
+    try:
+        for step in replay.launches:
+            if type(step) is KernelLaunch:
+                (<KernelLaunch>step).run(streams, slots)
+            else:
+                delegate(step, values, streams)
+    finally:
+        streams.finish()
+    return 0
+
+
+cdef int delegate(object step, list values, Schedule streams) except -1:
+    cdef Tensor part
+    cdef list arrays = []
+    for (number, offset), layout in step.arrays:
+        retain(<Tensor>values[number])
+        part = tensor_inside(<Tensor>values[number], layout, offset)
+        # Whichever stream it came from, this is the one on which it is ready now.
+        if part.source is not streams.lead.source or part.fixed_stream is not streams.lead.fixed_stream:
+            part.fixed_stream = streams.stream
+        arrays.append(part)
+    step.function(*arrays)
+    return 0
 
 
 cdef int run_on_host(Replay replay, list values) except -1:

@@ -1,16 +1,19 @@
 """What a planner is told about a call, and what it answers.
 
 An `Op` calls its planner once per signature and replays the answer from compiled code, so a plan may depend
-on nothing but the `Request`. Slots number a call's values: the operands, the results, the workspace.
+on nothing but the `Request` and its own `captures`. Slots number a call's values: the operands, the numbers
+that `arithmetic` computes, the results, the workspace.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
 
 from dlbridge._dtype import DType
 from dlbridge._layout import Layout
 from dlbridge.layouts import overlaps_itself
+
+VECTOR_BYTES = 16  # the most alignment that a kernel can use
 
 
 class Array(NamedTuple):
@@ -19,7 +22,7 @@ class Array(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements; zero and negative are possible
     dtype: DType
-    alignment: int  # of the first element, in bytes: a power of two, capped at 16
+    alignment: int  # of the first element, in bytes: a power of two, capped at VECTOR_BYTES
 
 
 # A Python scalar is known by its type alone (bool, int, float or complex), and an omitted operand is None.
@@ -29,18 +32,27 @@ Operand = Array | type | None
 class Request(NamedTuple):
     operands: tuple[Operand, ...]
     parameters: Mapping[str, Any]  # the op's other arguments, such as `axis`, defaults filled in
-    out: Array | None
+    outs: tuple[Array, ...]  # one for each result, or none
     device_id: int | None  # the CUDA device, or None for the CPU
+    needs_gradient: tuple[bool, ...] = ()  # by operand
+
+    @property
+    def out(self) -> Array | None:
+        return self.outs[0] if self.outs else None
+
+    @property
+    def result_alignment(self) -> int:
+        return self.outs[0].alignment if self.outs else VECTOR_BYTES
 
 
 class Slot(NamedTuple):
-    """A kernel argument filled in at each call: an array's pointer, or a scalar's value."""
+    """Filled in at each call: a scalar's value, or an array's address plus `offset` bytes."""
 
     number: int
+    offset: int = 0
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     name: str  # shown by trace()
     function: int  # from compiler.load_kernel
     grid: tuple[int, int, int]
@@ -49,25 +61,58 @@ class Launch:
     shared_bytes: int = 0
 
 
-@dataclass(frozen=True)
-class Plan:
+class Delegation(NamedTuple):
+    """Work between two launches that is not a kernel of ours. The function gets a Tensor for each array."""
+
+    function: Callable[..., object]
+    arrays: Sequence[tuple[Slot, Layout]]
+
+
+class Arithmetic(NamedTuple):
+    """Python's own arithmetic on scalars. It numbers the operands, the constants, then each step."""
+
+    constants: tuple[object, ...] = ()
+    steps: tuple[tuple[Callable[..., object], tuple[int, ...]], ...] = ()
+    results: tuple[int, ...] = ()  # the numbers that get a slot
+
+
+# `read(owner, key)` gave `seen`.
+Read = tuple[Callable[[Any, Any], object], object, object, object]
+
+
+class Watched(Protocol):
+    """What a plan depends on besides its request."""
+
+    @property
+    def reads(self) -> list[Read] | None:
+        """The plan holds while each gives the very object that it gave. None if it holds for one call."""
+
+    def unchanged(self) -> bool:
+        """The last word, if a read gives another object."""
+
+
+class Plan(NamedTuple):
     # Fresh results and the workspace are 256-byte aligned on CUDA. Several results return as a tuple.
     results: Sequence[Layout] = ()
     returns_tuple: bool = False  # return even a single result as a tuple
-    # The C type of each scalar operand, by slot: bool, an integer, float32, float64, complex64 or complex128.
+    arithmetic: Arithmetic = Arithmetic()
+    # The C type of each scalar, by slot: bool, an integer, float32, float64, complex64 or complex128.
     # An integer outside its type's range is refused on both devices.
-    scalar_dtypes: Mapping[int, DType] = field(default_factory=dict)
-    # True if `out` may be the very same view as an operand. On any other overlap the operand is copied first.
-    in_place: bool = False
-    # CUDA: the kernels to run, in order. None at all for an empty result.
-    launches: Sequence[Launch] = ()
+    scalar_dtypes: Mapping[int, DType] = MappingProxyType({})
+    # The operands that an `out` may be the very same view as. On any other overlap they are copied first.
+    in_place: Collection[int] = ()
+    # CUDA: what to run, in order. Nothing at all for an empty result.
+    launches: Sequence[Launch | Delegation] = ()
     workspace_bytes: int = 0
-    # CPU: called with NumPy's warnings off as host(*operands, *results), on NumPy views and Python scalars.
+    # CPU: called with NumPy's warnings off as host(*slots), on NumPy views and Python scalars.
     # A bare ufunc fits, and then the call has no Python frame.
     host: Callable[..., object] | None = None
     # Instead of all the above: composite(*operands, out=out) gets the caller's own objects and returns
-    # the result, for an op that is made of other calls.
+    # the result, for an op that allocates none.
     composite: Callable[..., object] | None = None
+    # Or, where an operand needs a gradient: what that operand's framework is given to record.
+    derivative: object = None
+    captures: Watched | None = None
 
 
 Planner = Callable[[Request], Plan]
@@ -77,7 +122,7 @@ def result_layout(out: Array | None, shape: Sequence[int], strides: Sequence[int
     """The layout to write: that of `out`, checked, or a fresh one with these (dense) strides."""
     if out is None:
         return Layout(shape, strides, dtype)
-    if out.dtype != dtype:
+    if out.dtype is not dtype:
         raise TypeError(f"out has dtype {out.dtype} but the result has dtype {dtype}; pass a {dtype} out")
     if out.shape != tuple(shape):
         raise ValueError(f"out has shape {out.shape} but the result has shape {tuple(shape)}")

@@ -84,6 +84,12 @@ class TestLending:
         graph.replay()
         assert holds(cuda, result, 3)
 
+    def test_jaxs_own_import_of_a_tensor(self, cuda, jax, source):
+        references = [db.from_dlpack(full(cuda, source, 1))]
+        seen = jax.copy(jax.from_dlpack(references.pop()))
+        full(cuda, source, 2)
+        assert holds(cuda, seen, 1)
+
     def test_jax_never_blocks_the_host(self, cuda, jax, source):
         x = full(cuda, source, 1)
         with cuda.hold(jax.compute_stream()), cuda.driver_calls() as calls:

@@ -92,6 +92,19 @@ def test_operand_on_another_stream(cuda, source, target, use):
     assert holds(cuda, result, 3) and holds(cuda, reuses[0], -1)
 
 
+@pytest.mark.parametrize("given", [lambda x: x, db.from_dlpack], ids=["array", "Tensor"])
+def test_wrapped_functions_own_argument_on_the_callers_stream(cuda, given):
+    references, reuse = allocated_aside(cuda, "cupy", 3)
+    caller, read = cuda.stream("torch"), db.wrap(lambda _, own: cuda.snapshot(own), "cupy")
+    with cuda.using(caller):
+        lead = full(cuda, "torch", 0)
+        read(lead, full(cuda, "cupy", 0))  # stocks CuPy's pool for this stream
+        with cuda.hold(caller):
+            result = read(lead, given(references.pop()))
+            reuses = reuse()
+    assert holds(cuda, result, 3) and holds(cuda, reuses[0], -1)
+
+
 @pytest.mark.two_devices
 @both_ways
 def test_copy_to_another_device(cuda, source, target):

@@ -108,6 +108,7 @@ def test_managed_memory_is_device_memory_to_gpu_frameworks(managed, consumer):
         lambda x, _: db.to_torch(x, device="cpu").numpy(),
         lambda x, _: db.to_numpy(x, device="cpu"),
         lambda _, struct: db.to_numpy(struct),
+        lambda _, struct: np.from_dlpack(db.from_dlpack(struct)),
         lambda _, struct: db.to_torch(struct, device="cpu").numpy(),
         lambda _, struct: np.from_dlpack(db.from_dlpack(struct), device="cpu", copy=False),
     ],
@@ -128,6 +129,11 @@ def test_managed_memory_that_the_host_may_not_share_is_copied(cuda, managed, con
                 db.convert(managed, consumer, device=device)
             copy = np.asarray(db.convert(managed, consumer, device=device, copy=None))
             assert copy.tolist() == [7] * 4 and copy.ctypes.data != managed.data.ptr
+        tensor = db.from_dlpack(HandBuilt((4,), device=(CUDA_MANAGED, 0), data=managed.data.ptr))
+        for keywords in ({}, {"device": "cpu"}):
+            with pytest.raises(BufferError, match="device='cpu', copy=None"):
+                np.from_dlpack(tensor, **keywords)
+        assert db.convert(tensor, consumer, device="cpu", copy=None).tolist() == [7] * 4
         assert db.to_torch(managed).data_ptr() == managed.data.ptr
 
 

@@ -107,6 +107,7 @@ def test_op_on_a_sharded_array():
         assert [float(db.sum(shard.data)) for shard in x.addressable_shards] == [6, 22]
         for framework in ("numpy", "torch"):
             assert db.convert(x, framework, copy=None).tolist() == values.tolist()
+        assert db.wrap(lambda x: x.sum(), "torch", copy=None)(x) == 28
         assert db.sum(jax.device_put(values, NamedSharding(mesh, PartitionSpec()))) == 28
         """,
         JAX_PLATFORMS="cpu",

@@ -130,3 +130,26 @@ shapes = (
     .map(tuple)
     .filter(lambda s: np.prod(s) < 8000)
 )
+
+
+def differentiate(op, operands, needed, seeds_for, **parameters):
+    """The results and the gradients, by the interface that a framework's autodiff binds to.
+
+    It works on any framework's arrays, so also on the simulator, where torch's autograd cannot run.
+    `seeds_for(results)` gives a gradient, or None, for each result.
+    """
+    derivative = op.derivative(operands, parameters, needed)
+    returned = derivative.forward(operands)
+    outputs = returned if isinstance(returned, tuple) else (returned,)
+    results = outputs[: derivative.result_count]
+    given = [*seeds_for(results), *[None] * (len(outputs) - len(results))]
+    seeded = tuple(
+        seed is not None and has for seed, has in zip(given, derivative.differentiable, strict=True)
+    )
+    seeds = [seed for seed, has in zip(given, seeded, strict=True) if has]
+    backward, positions = derivative.pullback(seeded)
+    saved = [
+        [*operands, *outputs][position] for position in derivative.saved_arrays + derivative.saved_numbers
+    ]
+    found = [*seeds, *(backward((*seeds, *saved)) if backward else ())]
+    return results, [None if position is None else found[position] for position in positions]

@@ -134,3 +134,14 @@ def test_functions_pickled_by_the_first_release_open():
     )
     assert [each(torch.tensor(3)).item() for each in (square, fused, wrapped)] == [9, -3, -3]
     assert kernel.compile() == ("int32*",)
+
+
+def test_a_tensors_methods_are_the_ops_and_numpys_functions_stay_numpys():
+    x = np.arange(6).reshape(2, 3)
+    tensor = db.from_dlpack(x)
+    for name in ("sum", "prod", "mean", "max", "min", "argmax", "argmin", "any", "all"):
+        assert db.to_numpy(getattr(tensor, name)(1)).tolist() == getattr(x, name)(1).tolist()
+    assert tensor.astype("float32").var(0, ddof=1).mean().item() == 4.5
+    assert tensor[None].mT.shape == (1, 3, 2)
+    for function in (np.sum, np.mean, np.var, np.amax, np.argmin, np.any, np.cumsum, np.concatenate):
+        np.testing.assert_array_equal(function(tensor), function(x), strict=True)

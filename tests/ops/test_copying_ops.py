@@ -16,7 +16,7 @@ from ops_support import (
 
 import dlbridge as db
 from dlbridge.kernels.graph.promotion import FLOAT8_DTYPES
-from dlbridge.kernels.ops.table import assign
+from dlbridge.kernels.ops.copying import assign
 
 FLOAT8S = tuple(sorted(map(str, FLOAT8_DTYPES)))
 

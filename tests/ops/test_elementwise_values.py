@@ -30,7 +30,7 @@ TAKES = {
         sinh cosh tanh asinh acosh atanh equal not_equal isnan isinf isfinite logical_and logical_or
         logical_xor logical_not""",
     "bif": """hypot maximum minimum copysign logaddexp atan2 less less_equal greater greater_equal signbit
-        sigmoid gelu""",
+        sigmoid gelu rsqrt erf""",
     "ifc": "subtract pow negative positive abs sign square real conj round",
     "if": "floor_divide remainder ceil floor trunc relu",
     "bi": "bitwise_and bitwise_or bitwise_xor bitwise_invert",
@@ -41,7 +41,7 @@ TAKES = {
 KINDS = {name: kinds for kinds, names in TAKES.items() for name in names.split()}
 # Tested one by one: the first two below, and the rest in other files.
 NOT_IN_THE_LOOP = """where clip copy astype empty_like zeros_like ones_like full_like sum prod mean max min
-    argmax argmin any all matmul softmax log_softmax cross_entropy"""
+    argmax argmin any all matmul softmax log_softmax cross_entropy var std logsumexp concat stack"""
 RESULTS_PER_KERNEL = 16
 # The standard leaves their infinite and NaN complex cases open, and C libraries differ.
 OPEN_COMPLEX_CASES = {"multiply", "square", "divide", "reciprocal", "pow"}
@@ -62,6 +62,8 @@ def complex_expm1(z):
 REFERENCES = {
     "relu": lambda x: np.maximum(x, 0),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "erf": lambda x: np.vectorize(math.erf)(x.astype(float)),
     "gelu": lambda x: x * (np.vectorize(math.erfc)(-x.astype(float) / math.sqrt(2)) / 2),
     "pow": lambda a, b: np.pow(a, b) if is_inexact(a.dtype) else integer_power(a, b),
     "expm1": lambda x: complex_expm1(x) if x.dtype.kind == "c" else np.expm1(x),

@@ -2,7 +2,6 @@
 
 import itertools
 
-import cupy
 import numpy as np
 import pytest
 from ops_support import DTYPES, Device, assert_close, is_inexact, sample
@@ -56,10 +55,18 @@ READABLE = {
 }
 
 
+JOINING = ("concat", "stack")
+
+
+def op_named(name):
+    op = getattr(db, name)
+    return (lambda *arrays, **keywords: op(arrays, **keywords)) if name in JOINING else op
+
+
 def arguments(name, dtype, shape=SHAPES[0]):
     """The positional arguments, and each set of keywords to try."""
     op = getattr(db, name)
-    arrays = [sample(shape, dtype, seed) for seed in range(len(op.operands))]
+    arrays = [sample(shape, dtype, seed) for seed in range(2 if name in JOINING else len(op.operands))]
     if name in ("isnan", "isinf", "isfinite") and is_inexact(arrays[0].dtype):
         arrays[0][:, ::3], arrays[0][:, 1::5] = np.nan, np.inf
     special = {
@@ -84,7 +91,7 @@ def laid_out(given, layouts):
 
 def on_compact_copies(name, given, keywords):
     copies = [np.array(each, order="C") if isinstance(each, np.ndarray) else each for each in given]
-    return getattr(db, name)(*copies, **keywords)
+    return op_named(name)(*copies, **keywords)
 
 
 def dtypes_taken(name, candidates):
@@ -92,7 +99,7 @@ def dtypes_taken(name, candidates):
     for dtype in candidates:
         given, (keywords, *_) = arguments(name, dtype)
         try:
-            getattr(db, name)(*given, **keywords)
+            op_named(name)(*given, **keywords)
         except TypeError:
             continue
         taken.append(dtype)
@@ -111,7 +118,7 @@ def compare(name, actual, expected, label):
 
 def check(device, name, given, keywords, layouts, out_layout):
     """`out_layout` may also be None for no `out`, or "operand" for the first operand that can be it."""
-    op, label = getattr(db, name), f"{name} {keywords} of {given[0].dtype} {layouts} into {out_layout}"
+    op, label = op_named(name), f"{name} {keywords} of {given[0].dtype} {layouts} into {out_layout}"
     given = laid_out(given, layouts)
     expected = on_compact_copies(name, given, keywords)
     placed = [device.put(each) if isinstance(each, np.ndarray) else each for each in given]
@@ -162,12 +169,10 @@ def test_on_the_cpu(name):
 
 
 @pytest.mark.parametrize("name", db.ops())
-def test_on_cuda(cuda, monkeypatch, name):
-    if cuda.simulated:  # which has no cuBLAS
-        monkeypatch.setattr(cupy, "matmul", lambda a, b: cuda.cupy(np.matmul(cuda.read(a), cuda.read(b))))
+def test_on_cuda(cublas, name):
     given, keyword_sets = arguments(name, dtypes_taken(name, ["float32", "int32", "complex64"])[0])
     for keywords, (layouts, out_layout) in itertools.product(keyword_sets, CUDA_CASES):
-        check(Device("cuda", cuda.cupy, cuda.read), name, given, keywords, layouts, out_layout)
+        check(Device("cuda", cublas.cupy, cublas.read), name, given, keywords, layouts, out_layout)
 
 
 @pytest.mark.parametrize("last", ["negative", "isnan", "signbit", "sigmoid"])

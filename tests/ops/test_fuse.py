@@ -6,6 +6,7 @@ import operator
 
 import numpy as np
 import pytest
+import torch
 from ops_support import assert_close, sample
 
 import dlbridge as db
@@ -175,12 +176,25 @@ def test_static_parameters_optional_operands_and_nesting():
         (lambda x, s: x * db.sqrt(s), "needs an array"),
         (lambda x, s: x + np.ones(3), "ndarray that is not one of its arguments"),
         (lambda x, s: np.ones(3) + x, "ndarray that is not one of its arguments"),
-        (lambda x, s: x - db.mean(x), "reductions must come last"),
-        (lambda x, s: db.softmax(x), "softmax cannot be fused"),
+        (lambda x, s: x[x > 0], "not by arrays"),
+        (lambda x, s: x[[0, 1]], "not by arrays"),
+        (lambda x, s: x[:s], "static"),
+        (lambda x, s: operator.setitem(x * 2, 0, s), "assign to part"),
+        (lambda x, s: operator.iadd((x * 2)[1:], s), "or a view"),
+        (lambda x, s: x.var(), "correction=0 or 1"),
+        (lambda x, s: x[None].max(0)[0], "torch"),
+        (lambda x, s: x * hasattr(x, "is_cuda"), "no attribute 'is_cuda'"),
+        (lambda x, s: x * float(f"{s:.1f}"), "static"),
+        (lambda x, s: np.cumsum(x), "numpy.cumsum cannot"),
+        (lambda x, s: np.add.accumulate(x), "numpy.add.accumulate cannot"),
+        (lambda x, s: np.add(x, s, where=True), "where="),
+        (lambda x, s: np.asarray(x), "NumPy array cannot"),
+        (lambda x, s: np.array([x, x]), "NumPy array cannot"),
+        (lambda x, s: torch.sin(x), "torch's sin"),
+        (lambda x, s: torch.ones(3) * x, "not one of its arguments"),
         (lambda x, s: db.add(x, s, out=x), "out="),
         (operator.iadd, "in place"),
         (lambda x, s: operator.iadd(x > 0, s), "dtype bool"),
-        (lambda x, s: x[0], "index"),
         (lambda x, s: s, "returned a scalar"),
         (lambda x, s: None, "returned a NoneType"),
         (lambda x, s: x & 1, "float32"),

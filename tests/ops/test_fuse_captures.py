@@ -1,10 +1,17 @@
 """A number that a fused function reads from outside its arguments is never stale."""
 
+import builtins
+import dataclasses
 import functools
+import gc
 import itertools
+import math
 import os
 import sys
+import threading
 import types
+import weakref
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -70,7 +77,9 @@ def test_a_changed_global_is_seen(name, monkeypatch):
     for scale in (2.0, 3.0, 3.0, 0.0, -0.0):
         monkeypatch.setattr(this_module, "SCALE", scale)
         assert op(ONE).tobytes() == function(ONE).tobytes() if name != "fused helper" else op(ONE) == scale
-    assert op.definition.captures.unchanged() == is_watched
+    with db.trace() as events:
+        op(ONE)
+    assert [event.kind for event in events] == ["trace"] * (not is_watched) + ["launch"]
 
 
 def test_closures_containers_attributes_and_array_elements():
@@ -118,3 +127,155 @@ def test_a_changed_number_is_not_a_new_kernel(cuda, monkeypatch):
         monkeypatch.setattr(this_module, "SCALE", scale)
         assert cuda.read(op(x)) == scale
     assert len(sources) == 1
+
+
+def test_the_trace_says_why_a_function_is_traced_again():
+    generator = np.random.default_rng(0)
+    with db.trace() as events:
+        db.fuse(lambda x: x * generator.random())(ONE)
+    assert "traced at every call" in events[0].reason
+    assert "method" in events[0].reason
+
+
+def test_an_interrupted_trace_leaves_nothing_stale():
+    scale, interrupts = 1.0, types.SimpleNamespace(pending=False)
+
+    def scaled(x):
+        if interrupts.pending:
+            raise KeyboardInterrupt
+        return x * scale
+
+    op, pair = db.fuse(scaled), np.ones(2, np.float32)
+    assert op(ONE) == op(pair)[0] == 1
+    scale, interrupts.pending = 2.0, True
+    with pytest.raises(KeyboardInterrupt):
+        op(ONE)
+    interrupts.pending = False
+    assert op(pair)[0] == op(ONE) == 2
+
+
+def test_a_call_during_another_threads_trace_is_not_stale():
+    scale, seen = 1.0, []
+
+    def other_thread(_):
+        thread = threading.Thread(target=lambda: seen.append(op(np.ones(2, np.float32))[0]))
+        thread.start()
+        thread.join()
+
+    # A trace hook runs in the middle of the trace, without being among the function's captures.
+    def scaled(x):
+        return x * scale
+
+    op = db.fuse(scaled)
+    op(ONE), op(np.ones(2, np.float32))
+    scale = 2.0
+    previous = sys.gettrace()
+    sys.settrace(lambda frame, *_: other_thread(frame) if frame.f_code is scaled.__code__ else None)
+    try:
+        assert op(ONE) == 2
+    finally:
+        sys.settrace(previous)
+    assert seen == [2]
+
+
+def test_a_value_that_changes_during_the_trace_and_back_is_not_kept():
+    scale = 1.0
+
+    def scaled(x):
+        return x * scale
+
+    def change(frame, *_):
+        nonlocal scale
+        scale = 5.0 if frame.f_code is scaled.__code__ else scale
+
+    op, previous = db.fuse(scaled), sys.gettrace()
+    sys.settrace(change)
+    try:
+        assert op(ONE) == 5
+    finally:
+        sys.settrace(previous)
+    scale = 1.0
+    assert op(ONE) == 1
+
+
+def test_replaced_code_defaults_builtins_and_module_attributes(monkeypatch):
+    def factor(by=2, *, plus=0):
+        return by + plus
+
+    op = db.fuse(lambda x: x * factor() * round(math.tau))
+    assert op(ONE) == 12
+    factor.__defaults__ = (3,)
+    assert op(ONE) == 18
+    factor.__kwdefaults__["plus"] = 1
+    assert op(ONE) == 24
+    factor.__code__ = (lambda by=0, *, plus=0: by * plus * 10).__code__
+    assert op(ONE) == 180
+    monkeypatch.setattr(math, "tau", 1.0)
+    assert op(ONE) == 30
+    with monkeypatch.context() as patch:
+        patch.setattr(builtins, "round", lambda _: 2)
+        assert op(ONE) == 60
+    monkeypatch.setattr(this_module, "round", lambda _: 3, raising=False)
+    assert op(ONE) == 90
+
+
+class Pair(NamedTuple):
+    first: object
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    first: object
+
+
+@dataclasses.dataclass
+class Mutable:
+    first: object
+
+
+HOLDERS = {
+    "bare": (lambda value: value, lambda held: held),
+    "tuple": (lambda value: ((value,),), lambda held: held[0][0]),
+    "list": (lambda value: [value], lambda held: held[0]),
+    "dict": (lambda value: {"k": value}, lambda held: held["k"]),
+    "frozenset": (lambda value: frozenset([value]), lambda held: max(held)),
+    "slice": (slice, lambda held: held.stop),
+    **{kind.__name__: (kind, lambda held: held.first) for kind in (Pair, Frozen, Mutable)},
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_static_values_that_are_equal_but_not_alike_get_a_plan_each(name):
+    hold, take = HOLDERS[name]
+    traces = []
+
+    def function(x, held):
+        traces.append(held)
+        return x * take(held)
+
+    op, x = db.fuse(function, static="held"), np.ones(1, np.int8)
+    values = [0.0, -0.0, 0, False, 2, 2.0, np.float32(0.0), np.float32(-0.0), math.nan]
+    for value in values * 2:
+        result, wanted = op(x, hold(value)), db.multiply(x, value)
+        assert (result.dtype, result.tobytes()) == (wanted.dtype, wanted.tobytes()), value
+    assert [type(each) for each in traces] == [type(hold(value)) for value in values]
+
+
+def test_a_static_container_is_followed_through_its_changes():
+    op = db.fuse(lambda x, scales: x * scales[0], static="scales")
+    first, second = [1], [1]
+    assert op(ONE, first) == op(ONE, second) == 1
+    second[0] = 2
+    assert op(ONE, second) == 2
+    first[0] = 3
+    assert [op(ONE, each).item() for each in (first, [1], second)] == [3, 1, 2]
+
+
+def test_static_functions_are_dropped_with_their_plans():
+    op = db.fuse(lambda x, then: then(x), static="then")
+    functions = weakref.WeakSet()
+    for _ in range(1500):
+        functions.add(function := lambda x: x + 1)
+        op(ONE, function)
+    gc.collect()
+    assert len(functions) <= 1024

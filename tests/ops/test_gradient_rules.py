@@ -1,12 +1,13 @@
-"""The table's gradient rules, called as the autograd layer calls them, against torch's own gradients."""
+"""The gradient of each op against torch's own, at ordinary points and at singular ones."""
+
+import itertools
 
 import numpy as np
 import pytest
 import torch
-from ops_support import assert_close, sample
+from ops_support import assert_close, differentiate, sample
 
 import dlbridge as db
-from dlbridge.kernels.ops.table import FAMILIES
 
 IN_TORCH = {
     "relu": torch.relu,
@@ -17,53 +18,60 @@ IN_TORCH = {
     "min": torch.amin,
     "floor_divide": lambda a, b: torch.div(a, b, rounding_mode="floor"),
     "sign": torch.sgn,
-    "nextafter": lambda a, b: a + 0 * b,  # older releases have no rule for it
+    "positive": torch.clone,
+    "nextafter": lambda a, b: a + 0 * b.nan_to_num(),  # older releases have no rule for it
 }
-ELEMENTWISE = [
-    definition.name
-    for family in FAMILIES.values()
-    for definition in family
-    if definition.gradient
-    and definition.build
-    and tuple(definition.signature.parameters) in (("x",), ("x1", "x2"))
-]
+COMPLEX_TOO = """add subtract multiply divide pow negative positive abs sign square sqrt reciprocal
+    real conj exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh
+    atanh copy"""
+REAL_ONLY = """floor_divide remainder hypot maximum minimum copysign nextafter ceil floor trunc
+    round logaddexp atan2 relu sigmoid gelu rsqrt erf"""
+ON_REALS, ON_COMPLEX = f"{COMPLEX_TOO} {REAL_ONLY}".split(), f"{COMPLEX_TOO} imag".split()
 
 
-def check(name, *operands, device=None, torch_function=None, **parameters):
-    op, put, get = getattr(db, name), *((device.put, device.get) if device else (np.asarray, db.to_numpy))
+def check(name, *operands, device=None, **parameters):
+    op, put, get = getattr(db, name), *((device.put, device.get) if device else (np.asarray, np.asarray))
+    needed = [isinstance(x, np.ndarray) and x.dtype.kind in "fc" for x in operands]
     leaves = [
-        torch.tensor(x, requires_grad=x.dtype.kind in "fc") if isinstance(x, np.ndarray) else x
-        for x in operands
+        torch.tensor(x, requires_grad=need) if isinstance(x, np.ndarray) else x
+        for x, need in zip(operands, needed, strict=True)
     ]
-    reference = (torch_function or IN_TORCH.get(name) or getattr(torch, name))(*leaves, **parameters)
+    reference = (IN_TORCH.get(name) or getattr(torch, name))(*leaves, **parameters)
     grad = sample(tuple(reference.shape), str(reference.dtype).removeprefix("torch."), seed=9)
     reference.backward(torch.tensor(grad))
 
-    handles = [db.from_dlpack(put(x)) if isinstance(x, np.ndarray) else x for x in operands]
-    rules = op.definition.gradient(
-        db.from_dlpack(put(grad)), op(*handles, **parameters), *handles, **parameters
-    )
-    assert len(rules) == len(operands)
-    for leaf, rule in zip(leaves, rules, strict=True):
-        if getattr(leaf, "requires_grad", False):
-            actual = torch.tensor(get(rule()).copy()).sum_to_size(leaf.shape)
-            actual = (actual if leaf.is_complex() else actual.real).to(leaf.dtype)
-            torch.testing.assert_close(actual, leaf.grad, equal_nan=True)
+    defaults = {key: each.default for key, each in op.__signature__.parameters.items()}
+    placed = [put(x) if isinstance(x, np.ndarray) else x for x in operands]
+    _, gradients = differentiate(op, placed, needed, lambda _: [put(grad)], **defaults | parameters)
+    for leaf, gradient in itertools.compress(zip(leaves, gradients, strict=True), needed):
+        torch.testing.assert_close(
+            torch.tensor(get(gradient)),
+            leaf.grad,
+            equal_nan=True,
+            msg=lambda text: f"{name}{operands}: {text}",
+        )
 
 
-@pytest.mark.parametrize("dtype", ["float64", "complex128"])
-@pytest.mark.parametrize("name", ELEMENTWISE)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *((name, "float64") for name in ON_REALS),
+        *((name, "complex128") for name in ON_COMPLEX),
+    ],
+)
 def test_elementwise(name, dtype):
     operands = [sample((5, 6), dtype), sample(6, dtype, seed=1)][: len(getattr(db, name).operands)]
-    try:
-        getattr(db, name)(*operands)
-    except TypeError:
-        return
-    if name == "round" and dtype == "complex128":  # torch has none
-        return
     if name in ("log1p", "atanh", "log", "log2", "log10", "acosh") and dtype == "float64":
         operands = [np.tanh(abs(operands[0])) + (name == "acosh")]
     check(name, *operands)
+
+
+@pytest.mark.parametrize("name", ON_REALS)
+def test_singular_points(name):
+    for point in itertools.product([0.0, 1.0, -1.0, 2.0, -2.0], repeat=len(getattr(db, name).operands)):
+        operands = [np.array([value]) for value in point]
+        if name != "acosh" or point[0] >= 1:  # outside its domain torch has a number where we have NaN
+            check(name, *operands)
 
 
 def test_kinks_and_ties():
@@ -114,12 +122,18 @@ def test_cross_entropy(device, reduction):
     )
 
 
+@pytest.mark.parametrize("correction", [0, 1])
+@pytest.mark.parametrize("name", ["var", "std"])
+def test_variances(device, name, correction):
+    x = sample((3, 7), "float64")
+    x[1] = 2
+    check(name, x, device=device, axis=1, correction=correction)
+
+
 def test_a_half_gradient_is_one_kernel_that_rounds_once(cuda):
     x, grad = sample(50, "float16"), sample(50, "float16", seed=1)
-    handles = [db.from_dlpack(cuda.cupy(each)) for each in (grad, db.gelu(x), x)]
     with db.trace() as events:
-        (rule,) = db.gelu.definition.gradient(*handles)
-        actual = cuda.read(rule())
-    assert [event.kind for event in events].count("launch") == 1
+        _, (actual,) = differentiate(db.gelu, [cuda.cupy(x)], [True], lambda _: [cuda.cupy(grad)])
+    assert [event.what.split()[0] for event in events if event.kind == "launch"] == ["gelu", "gelu_backward"]
     wanted = torch.ops.aten.gelu_backward(torch.tensor(grad).float(), torch.tensor(x).float())
-    assert_close(actual, wanted.half().numpy(), atol=1e-6)
+    assert_close(cuda.read(actual), wanted.half().numpy(), atol=1e-6)

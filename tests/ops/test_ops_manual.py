@@ -21,8 +21,9 @@ OTHER_ARGUMENTS = {
 
 def takes(definition, dtype):
     required = [name for name, each in definition.signature.parameters.items() if each.default is each.empty]
+    arguments = OTHER_ARGUMENTS | {"arrays": [np.ones(1, dtype)]}
     try:
-        getattr(db, definition.name)(*(OTHER_ARGUMENTS.get(name, np.ones(1, dtype)) for name in required))
+        getattr(db, definition.name)(*(arguments.get(name, np.ones(1, dtype)) for name in required))
     except TypeError:
         return False
     return True

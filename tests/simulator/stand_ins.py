@@ -113,7 +113,7 @@ class Jax(_StandIn):
         from dlbridge.interop import _jax as adapter
 
         devices = [_JaxDevice(index, self._cuda.stream("cupy", index)) for index in range(len(self._compute))]
-        local_devices = jax.local_devices
+        local_devices, self._devices = jax.local_devices, devices
         export, import_ = _jax.buffer_to_dlpack_managed_tensor, _jax.dlpack_managed_tensor_to_buffer
 
         def to_buffer(capsule, device, stream, copy):
@@ -138,6 +138,12 @@ class Jax(_StandIn):
             "dlbridge.interop.jax_gpu._ask_a_computation",
             lambda device: self._compute[device.local_hardware_id].ptr,
         )
+
+    def from_dlpack(self, x):
+        """jax.dlpack.from_dlpack, whose frame is one of JAX's."""
+        device = self._devices[x.__dlpack_device__()[1]]
+        ask = eval("lambda x, stream: x.__dlpack__(stream=stream)", {"__name__": "jax._src.dlpack"})
+        return _JaxArray(_JaxBuffer(db.from_dlpack(ask(x, device.ready.ptr), stream=-1), device))
 
     def copy(self, array, donate=False):
         """A jitted identity, whose result is a CuPy array. A donated buffer is overwritten."""

@@ -1,9 +1,13 @@
 """Ops and fused functions as nodes of torch's autograd graph."""
 
+import functools
+import itertools
+import operator
+
 import numpy as np
 import pytest
 import torch
-from torch.autograd import gradcheck
+from torch.autograd import gradcheck, gradgradcheck
 
 import dlbridge as db
 from dlbridge.kernels.ops.table import OPS
@@ -15,8 +19,15 @@ def leaf(*shape, low=0.2, high=0.9, dtype=torch.float64, seed=0):
     return (values * (high - low) + low).requires_grad_()
 
 
-SPECIAL = {"where", "clip", "astype", "matmul", "cross_entropy"}
-DIFFERENTIABLE = sorted(name for name, op in OPS.items() if op.definition.gradient and name not in SPECIAL)
+SPECIAL = {"where", "clip", "astype", "matmul", "cross_entropy", "concat", "stack"}
+# Written out, so that an op that loses its gradient, or starts to refuse complex numbers, fails.
+NO_GRADIENT = """all any argmax argmin bitwise_and bitwise_invert bitwise_left_shift bitwise_or
+    bitwise_right_shift bitwise_xor empty_like equal full_like greater greater_equal isfinite isinf
+    isnan less less_equal logical_and logical_not logical_or logical_xor not_equal ones_like signbit
+    zeros_like"""
+REAL_ONLY = """atan2 ceil copysign erf floor floor_divide gelu hypot log_softmax logaddexp logsumexp
+    max maximum min minimum nextafter relu remainder rsqrt sigmoid softmax std trunc var"""
+DIFFERENTIABLE = sorted(set(db.ops()) - SPECIAL - set(NO_GRADIENT.split()))
 ON_REALS = [name for name in DIFFERENTIABLE if name != "imag"]
 
 
@@ -28,20 +39,16 @@ def operands_for(name, dtype):
 
 @pytest.mark.parametrize("name", ON_REALS)
 def test_every_rule_matches_finite_differences(name):
-    assert gradcheck(OPS[name], operands_for(name, torch.float64))
+    operands = operands_for(name, torch.float64)
+    assert OPS[name](*operands).requires_grad
+    assert gradcheck(OPS[name], operands)
+    assert gradgradcheck(OPS[name], operands)
 
 
-def takes_complex(name):
-    try:
-        OPS[name](*(x.detach() for x in operands_for(name, torch.complex128)))
-    except TypeError:
-        return False
-    return True
-
-
-@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if takes_complex(name)])
+@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if name not in REAL_ONLY.split()])
 def test_complex_rules_match_finite_differences(name):
     assert gradcheck(OPS[name], operands_for(name, torch.complex128))
+    assert gradgradcheck(OPS[name], operands_for(name, torch.complex128))
 
 
 @pytest.mark.parametrize("name", ON_REALS)
@@ -80,7 +87,7 @@ def test_results_that_the_gradient_ignores_may_be_changed_in_place(function):
     assert gradcheck(function, [leaf(3, 3), leaf(3, 3, seed=1)])
 
 
-@pytest.mark.parametrize("name", ["sum", "prod", "mean", "max", "min"])
+@pytest.mark.parametrize("name", ["sum", "prod", "mean", "max", "min", "var", "std", "logsumexp"])
 @pytest.mark.parametrize(("axis", "keepdims"), [(0, False), (-1, True), ((0, 2), False)])
 def test_reductions_over_axes(name, axis, keepdims):
     assert gradcheck(lambda x: OPS[name](x, axis=axis, keepdims=keepdims), [leaf(2, 3, 4)])
@@ -99,15 +106,46 @@ def test_reductions_over_axes(name, axis, keepdims):
 )
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 def test_matmul(first, second, dtype):
-    assert gradcheck(db.matmul, [leaf(*first, dtype=dtype), leaf(*second, dtype=dtype, seed=1)])
+    operands = [leaf(*first, dtype=dtype), leaf(*second, dtype=dtype, seed=1)]
+    assert gradcheck(db.matmul, operands)
+    assert gradgradcheck(db.matmul, operands)
 
 
 def test_selection_and_losses():
     mask, labels = np.array([True, False, True]), np.array([2, 0])
     assert gradcheck(lambda x, y: db.where(mask, x, y), [leaf(2, 3), leaf(3, seed=1)])
     assert gradcheck(lambda x, high: db.clip(x, 0.4, high), [leaf(2, 3), leaf(3, low=0.5, seed=1)])
-    for reduction in ("mean", "sum", "none"):
-        assert gradcheck(lambda x, how=reduction: db.cross_entropy(x, labels, reduction=how), [leaf(2, 3)])
+    for reduction, ignored in itertools.product(("mean", "sum", "none"), (None, 2)):
+        loss = functools.partial(
+            lambda x, **options: db.cross_entropy(x, labels, **options), reduction=reduction
+        )
+        assert gradcheck(functools.partial(loss, ignore_index=ignored), [leaf(2, 3)])
+        assert gradgradcheck(functools.partial(loss, ignore_index=ignored), [leaf(2, 3)])
+
+
+def test_second_derivative_of_a_product_with_zeros():
+    x = torch.tensor([[2.0, 3, 4], [0, 3, 4], [0, 0, 4], [0, 0, 0]], dtype=torch.float64, requires_grad=True)
+    hessians = [
+        torch.autograd.functional.hessian(total, x)
+        for total in (lambda x: db.prod(x, axis=1).sum(), lambda x: (x[:, 0] * x[:, 1] * x[:, 2]).sum())
+    ]
+    torch.testing.assert_close(*hessians)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: db.concat([x, np.ones((2, 1)), y, x], axis=-1),
+        lambda x, y: db.concat([np.ones(2), x, y], axis=None),
+        lambda x, y: db.stack([x, y, np.ones((2, 3))], axis=1),
+        lambda x, y: db.permute_dims(x, (1, 0)) @ y,
+        lambda x, y: db.broadcast_to(x, (4, 2, 3)) * y,
+        lambda x, y: db.split(x, [1], axis=1)[1] * db.split(y, 3, axis=-1)[0],
+    ],
+)
+def test_joining_and_views(function):
+    assert gradcheck(function, [leaf(2, 3), leaf(2, 3, seed=1)])
+    assert gradgradcheck(function, [leaf(2, 3), leaf(2, 3, seed=1)])
 
 
 def test_gradients_come_back_in_each_operands_dtype():
@@ -159,10 +197,19 @@ def test_sparse_and_memoryless_gradients(exp):
     torch.testing.assert_close(x.grad, x.detach().exp() * torch.tensor([[0], [1], [0]]))
 
 
-def test_second_derivatives_are_refused():
-    x = leaf(3)
-    with pytest.raises(RuntimeError, match="create_graph"):
-        torch.autograd.grad(db.exp(x).sum(), x, create_graph=True)
+def test_an_argument_comes_back_as_itself_from_astype_and_as_a_copy_from_a_fused_function():
+    x = leaf(3) * 1
+    assert db.astype(x, x.dtype, copy=False) is x
+    same, doubled, again = db.fuse(lambda x: (x, (y := x * 2), y))(x)
+    assert len({each.data_ptr() for each in (x, same, doubled, again)}) == 4
+    assert gradcheck(db.fuse(lambda x: (x, (y := x * 2), y)), [leaf(3)])
+
+
+def test_an_unused_argument_and_a_constant_result_have_no_gradient():
+    x, unused = leaf(3), leaf(3)
+    doubled, constant = db.fuse(lambda x, unused: (x * 2, db.ones_like(unused)))(x, unused)
+    doubled.sum().backward()
+    assert (unused.grad, constant.requires_grad) == (None, False)
 
 
 def test_fused_functions_join_the_graph():
@@ -190,6 +237,13 @@ FUSED = {
     "mean": lambda x, y, s: db.mean(db.square(x - y) * s),
     "max": lambda x, y, s: db.max(x * y, axis=1),
     "nested": lambda x, y, s: squared(squared(x) + y),
+    "in place": lambda x, y, s: operator.imul(operator.iadd(x * 2, y), s),
+    "layer norm": lambda x, y, s: (
+        (x - x.mean(-1, keepdims=True)) * db.rsqrt(db.var(x, axis=-1)[:, None] + s) * y
+    ),
+    "gated": lambda x, y, s: db.sigmoid((x * y)[:, :1]) * (x * y)[:, 1:] @ x[:, ::2],
+    "attention": lambda x, y, s: db.softmax(db.where(x @ x.T > 0.1, (x * y) @ x.mT * s, -np.inf)) @ x,
+    "reshaped": lambda x, y, s: db.concat([x.T.reshape(-1), y[::-1]]).reshape(3, 3) * y[-1],
 }
 squared = db.fuse(lambda x: x * x)
 
@@ -200,10 +254,11 @@ def test_fused_gradients(name):
     for scale in (0.7, 1.3):
         torch.testing.assert_close(fused(x, y, scale), fused(x.detach(), y.detach(), scale))
         assert gradcheck(fused, [x, y, scale])
+        assert name == "constant" or gradgradcheck(fused, [x, y, scale])
         assert gradcheck(lambda y, s=scale: fused(x.detach().numpy(), y, s), [y])
 
 
-@pytest.mark.parametrize("name", [name for name in ON_REALS if OPS[name].definition.build])
+@pytest.mark.parametrize("name", ON_REALS)
 def test_every_rule_can_be_fused(name):
     op = OPS[name]
     fused = db.fuse(lambda x, y=None: op(x * 1) if y is None else op(x * 1, y))

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+import torch._dynamo.testing
 
 import dlbridge as db
 
@@ -140,3 +141,84 @@ def test_inductor_on_the_gpu(cuda):
     results, expected = compiled(mixed, "inductor")(x, y), mixed(x, y)
     torch.testing.assert_close(results, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each[0].sum(), x) for each in (results, expected)))
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_a_captured_number_may_change_the_results_dtype(backend):
+    scale = 1
+    scaled = db.fuse(lambda x: x * scale)
+    function, x = compiled(lambda x: scaled(x) + 1, backend), torch.ones(3, dtype=torch.int32)
+    for scale in (1, 2.5, 2):
+        torch.testing.assert_close(function(x), x * scale + 1)
+
+
+def test_a_captured_number_needs_no_new_graph_and_counts_as_of_the_forward_call():
+    graphs, scale = [], 1.0
+    scaled = db.fuse(lambda x: db.sum(db.exp(x) * scale))
+    function = compiled(lambda x: scaled(x) * 2, lambda graph, _: graphs.append(graph) or graph)
+    x = random(3).requires_grad_()
+    losses = {}
+    for scale in (1.0, 2.0, 3.0):
+        losses[scale] = function(x)
+    for factor, loss in losses.items():
+        torch.testing.assert_close(torch.autograd.grad(loss, x)[0], 2 * factor * x.detach().exp())
+    assert len(graphs) == 1
+
+
+def test_a_change_that_cannot_be_watched_is_an_error():
+    values = np.array([1, 2.5], object)
+    scaled = db.fuse(lambda x: x * values[0])
+    function, x = compiled(lambda x: scaled(x) + 1), torch.ones(3, dtype=torch.int32)
+    assert function(x).tolist() == [2] * 3
+    values[0] = 2.5
+    with pytest.raises(RuntimeError, match="pass that value as an argument"):
+        function(x)
+
+
+def test_static_functions_and_floats_are_not_stale():
+    fused = db.fuse(lambda x, then, scale: then(x) * scale, static=["then", "scale"])
+    function, x = compiled(lambda x, then, scale: fused(x, then, scale)), torch.ones(2)
+
+    def adding(number):
+        return lambda x: x + number
+
+    for number, scale in [(1, 0.5), (2, 0.5), (2, 1.5), (3, 2.5)]:
+        assert function(x, adding(number), scale).tolist() == [(1 + number) * scale] * 2
+
+
+def test_a_layer_that_reads_its_shape_stays_dynamic_with_gradients():
+    @db.fuse
+    def layer(x, w):
+        rows, columns = x.shape
+        hidden = db.softmax(x @ w / columns**0.5)
+        return hidden - hidden.sum(0) / rows
+
+    backend = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
+    function = compiled(lambda x, w: layer(x, w).square().sum(), backend, dynamic=True)
+    for rows in (7, 9, 12):
+        x, w = random(rows, 5).requires_grad_(), random(5, 3).requires_grad_()
+        torch.testing.assert_close(
+            torch.autograd.grad(function(x, w), (x, w)),
+            torch.autograd.grad(layer(x, w).square().sum(), (x, w)),
+        )
+    assert backend.frame_count == 1
+
+
+def test_computed_extents_follow_the_sizes():
+    halves = db.fuse(lambda x: x[:, : x.shape[1] // 2].reshape(-1))
+    function = compiled(lambda x, y: db.concat([halves(x), y]) * 2, "inductor", dynamic=True)
+    for shape, length in [((3, 4), 6), ((5, 8), 6), ((3, 4), 9)]:
+        x, y = random(*shape), random(length)
+        torch.testing.assert_close(function(x, y), torch.cat([x[:, : shape[1] // 2].flatten(), y]) * 2)
+
+
+def test_several_outs_and_an_operand_that_comes_back():
+    swap = db.fuse(lambda a, b: (b + 1, a))
+
+    def function(a, b):
+        swap(a, b, out=(a, b))
+        db.astype(a, a.dtype, copy=False).mul_(2)
+
+    a, b = torch.zeros(2), torch.ones(2)
+    compiled(function)(a, b)
+    assert (a.tolist(), b.tolist()) == ([4, 4], [0, 0])

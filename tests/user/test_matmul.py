@@ -1,4 +1,3 @@
-import cupy
 import ml_dtypes
 import numpy as np
 import pytest
@@ -18,14 +17,6 @@ SHAPES = [
 
 def small_integers(shape, dtype, seed=0):
     return np.random.default_rng(seed).integers(0, 4, shape).astype(dtype)
-
-
-@pytest.fixture
-def cublas(cuda, monkeypatch):
-    """The simulator has no cuBLAS, so CuPy's matmul is played by NumPy's, on the stream CuPy would use."""
-    if cuda.simulated:
-        monkeypatch.setattr(cupy, "matmul", lambda a, b: cuda.cupy(np.matmul(cuda.read(a), cuda.read(b))))
-    return cuda
 
 
 @pytest.mark.parametrize(("first", "second"), SHAPES)

@@ -1,4 +1,4 @@
-// Real and integer functions that C++ lacks or leaves undefined. Edge cases match host_math.py and NumPy.
+// Real and integer functions that C++ lacks or leaves undefined. Edge cases match the CPU back end.
 
 // Signed overflow is undefined, so integer arithmetic is done on unsigned words.
 template <class T> INLINE auto wrapping(T x) {

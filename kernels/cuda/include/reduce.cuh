@@ -6,7 +6,9 @@ struct Reduction {
     Axes<kReducedRank> reduced;
 };
 
-#define STATE_FIELD(n, T, Reducer) Reducer::State array##n;
+#define STATE_FIELD(n, T, Reducer) \
+    Reducer::State array##n; \
+    static_assert(sizeof(Reducer::State) <= kStateBytes, "the workspace has no room for this State");
 struct Totals {
     REDUCTIONS(STATE_FIELD)
 };

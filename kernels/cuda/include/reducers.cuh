@@ -1,6 +1,5 @@
 // Reducers: `term` makes a Term of one element, which `absorb` adds to a State. `combine` is associative and
-// commutative, `identity` is its neutral element, and `finish` gives the result. A State is at most as large
-// as reduce_launch.py allows for.
+// commutative, `identity` is its neutral element, and `finish` gives the result.
 
 template <class T> struct OfOneValue {
     using State = T;

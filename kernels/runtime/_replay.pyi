@@ -1,0 +1,7 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+from dlbridge._layout import Layout
+
+def array_inside(whole: NDArray[Any], layout: Layout, offset: int) -> NDArray[Any]: ...
