@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import dlbridge as db
-from dlbridge import driver
 from dlbridge.benchmarks import environment, gpu, libraries, timing, wording
 from dlbridge.benchmarks.errors import UsageError
 from dlbridge.benchmarks.options import FULL, Effort
+from dlbridge.gpu import driver
 
 _SHAPE = (8, 3, 32, 32)
 # ImageNet's channel statistics, as a shift and a scale.

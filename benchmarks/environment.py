@@ -7,8 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import dlbridge
-from dlbridge import driver, registry
+from dlbridge import registry
 from dlbridge.benchmarks import gpu
+from dlbridge.gpu import driver
 
 # Each library, and the distributions that it may have come in.
 _DISTRIBUTIONS = {

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TypeVar
 
-from dlbridge import CudaError, driver
+from dlbridge import CudaError
+from dlbridge.gpu import driver
 from dlbridge.kernels.cuda import compiler
 
 # Every function here needs driver.on_device(DEVICE_ID), and uses the legacy default stream, as the routes do.

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from dlbridge import CudaError, driver
+from dlbridge import CudaError
 from dlbridge.benchmarks import environment
 from dlbridge.benchmarks.options import FRAMEWORKS
+from dlbridge.gpu import driver
 from dlbridge.kernels.cuda import compiler, disk_cache
 
 BENCH_EXTRA = "pip install 'dlbridge[bench]'"

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 
-from dlbridge import driver
 from dlbridge.benchmarks import (
     environment,
     exchange_suite,
@@ -22,6 +21,7 @@ from dlbridge.benchmarks.case import Case
 from dlbridge.benchmarks.errors import UsageError
 from dlbridge.benchmarks.options import DEVICES, FRAMEWORKS, Options
 from dlbridge.benchmarks.results import Run
+from dlbridge.gpu import driver
 
 _SUITES = {
     "exchange": exchange_suite.cases,

@@ -8,58 +8,53 @@ __version__ = "0.1.0"
 
 registry.frameworks.update(
     numpy=registry.Framework("dlbridge.interop._numpy:NumPyAdapter", ("numpy",), "numpy"),
-    torch=registry.Framework("dlbridge.interop._torch:TorchAdapter", ("torch",), "torch", has_streams=True),
+    torch=registry.Framework(
+        "dlbridge.interop.torch._adapter:TorchAdapter", ("torch",), "torch", has_streams=True
+    ),
     cupy=registry.Framework(
         "dlbridge.interop._cupy:CuPyAdapter", ("cupy",), "cupy-cuda13x", has_streams=True
     ),
-    jax=registry.Framework("dlbridge.interop._jax:JaxAdapter", ("jax", "jaxlib"), "jax"),
+    jax=registry.Framework("dlbridge.interop.jax._adapter:JaxAdapter", ("jax", "jaxlib"), "jax"),
     tensorflow=registry.Framework(
-        "dlbridge.interop._tensorflow:TensorFlowAdapter", ("tensorflow",), "tensorflow"
+        "dlbridge.interop.tensorflow._adapter:TensorFlowAdapter", ("tensorflow",), "tensorflow"
     ),
     pyarrow=registry.Framework("dlbridge.interop._pyarrow:ArrowAdapter", ("pyarrow",), "pyarrow"),
 )
 registry.service_paths.update(
     assign="dlbridge.kernels.ops.copying:assign",
-    autograd="dlbridge.interop._torch_node",
-    conversion="dlbridge.interop._convert",
-    driver="dlbridge.driver",
-    duplicate="dlbridge.kernels._transfer:duplicate",
+    autograd="dlbridge.interop.torch._node",
+    conversion="dlbridge._convert",
+    driver="dlbridge.gpu.driver",
+    duplicate="dlbridge._copying:duplicate",
     export="dlbridge._export:export",
     fuse="dlbridge.kernels.frontend.fuse:fused_op",
-    is_operand="dlbridge.interop.protocols:is_operand",
+    is_operand="dlbridge.protocols:is_operand",
     ops="dlbridge.kernels.ops.table:OPS",
     pickling="dlbridge.pickling",
-    protocols="dlbridge.interop.protocols:adapter_for_type",
+    protocols="dlbridge.protocols:adapter_for_type",
     signatures="dlbridge.kernels.user.parameters",
-    torch_function="dlbridge.interop.torch_function:call",
-    traceable_call="dlbridge.interop.traceable:call",
+    torch_function="dlbridge.interop.torch.function:call",
+    traceable_call="dlbridge.interop.torch.dynamo_hook:call",
     views="dlbridge.views",
 )
 
 from dlbridge import _exchange_api  # noqa: F401 (gives Tensor its C exchange table)
 from dlbridge._accepts import Accepts
 from dlbridge._adapter import Adapter
+from dlbridge._convert import convert, from_dlpack
 from dlbridge._device import Device
 from dlbridge._dtype import DType
 from dlbridge._layout import Layout
 from dlbridge._lookup import register
+from dlbridge._require import require
 from dlbridge._tensor import Tensor
 from dlbridge.errors import CompileError, CudaError
-from dlbridge.interop._convert import (
-    convert,
-    from_dlpack,
-    to_cupy,
-    to_jax,
-    to_numpy,
-    to_tensorflow,
-    to_torch,
-)
-from dlbridge.interop._require import require
-from dlbridge.interop.torch_cupy import share_memory_pool, shared_stream
+from dlbridge.interop._shortcuts import to_cupy, to_jax, to_numpy, to_tensorflow, to_torch
+from dlbridge.interop.torch.with_cupy import share_memory_pool, shared_stream
 from dlbridge.interop.wrapping import wrap
-from dlbridge.kernels import functions as _functions
-from dlbridge.kernels.entry_points import fuse, ops
-from dlbridge.kernels.functions import *  # noqa: F403
+from dlbridge.kernels import public_ops as _public_ops
+from dlbridge.kernels.on_first_call import fuse, ops
+from dlbridge.kernels.public_ops import *  # noqa: F403
 from dlbridge.kernels.runtime.placement import options
 from dlbridge.kernels.user._kernel import kernel
 from dlbridge.tracing import trace
@@ -72,7 +67,7 @@ __all__ = [
     "require", "share_memory_pool", "shared_stream", "split", "to_cupy", "to_jax", "to_numpy",
     "to_tensorflow", "to_torch", "trace", "wrap",
 ]  # fmt: skip
-__all__ += _functions.__all__
+__all__ += _public_ops.__all__
 
 
 def get_include() -> str:

@@ -5,7 +5,7 @@ _Strides = Literal["any", "non-negative", "dense", "row-major"]
 
 STRIDE_RULES: tuple[str, ...]
 STANDARD_DTYPES: tuple[str, ...]
-FLOAT8_DTYPES: tuple[str, ...]
+FLOAT8_NAMES: tuple[str, ...]
 
 @final
 class Accepts:

@@ -1,13 +1,12 @@
 from dlbridge._accepts cimport Accepts
 from dlbridge._layout cimport Layout
-from dlbridge._streams cimport Stream
 from dlbridge._tensor cimport Source, Tensor
-from dlbridge.dlpack cimport DLDevice, DLPackExchangeAPI
+from dlbridge.dlpack cimport DLPackExchangeAPI
+from dlbridge.gpu._streams cimport Stream
 
 
 cdef class Adapter(Source):
     cdef public Accepts accepts
-    cdef public bint has_streams
     cdef public bint immutable
     cdef dict dialects
 
@@ -19,7 +18,6 @@ cdef class Adapter(Source):
     cpdef Tensor from_buffer(self, object exporter)
     cpdef object capsule(self, Tensor tensor)
     cdef tuple ask_for_default_stream(self, object array, int device_id)
-    cdef Tensor borrow(self, Tensor tensor)
     cdef int check_operand(self, object array) except -1
     cdef Tensor settle(self, Tensor tensor, Stream stream)
 

@@ -4,22 +4,22 @@ cimport cython
 from cpython.buffer cimport PyBUF_FULL_RO, PyBuffer_Release, PyObject_GetBuffer
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport uintptr_t
-from dlbridge cimport _streams
 from dlbridge._capsule cimport Managed, adopt_capsule, adopt_versioned, export_capsule
 from dlbridge._device cimport as_device, device_from_dlpack, on_cuda
-from dlbridge._driver cimport Handle
 from dlbridge._dtype cimport DType, dtype_from_numpy
-from dlbridge._intake cimport pass_to_default_stream, put_back, take_intake
 from dlbridge._layout cimport Layout, fill_row_major
-from dlbridge._streams cimport Stream, as_stream, block_host, handle_of, new_stream, order
 from dlbridge._tensor cimport (
-    Source, Tensor, export_flags, hand_over, hold_behind, new_tensor, seal, seal_byte_strides, stream_of,
-    tensor_from_layout, tensor_from_managed,
+    Source, Tensor, export_flags, new_tensor, seal, seal_byte_strides, tensor_from_layout, tensor_from_managed,
 )
 from dlbridge.dlpack cimport (
-    DLPACK_FLAG_BITMASK_IS_COPIED, DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION, DLDevice,
-    DLManagedTensorVersioned, DLPackExchangeAPI, DLPackExchangeAPIHeader, kDLCPU, kDLCUDA, kDLCUDAManaged,
+    DLPACK_FLAG_BITMASK_IS_COPIED, DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION, DLDevice, DLManagedTensorVersioned,
+    DLPackExchangeAPI, DLPackExchangeAPIHeader, kDLCPU, kDLCUDA, kDLCUDAManaged,
 )
+from dlbridge.gpu cimport _streams
+from dlbridge.gpu._driver_table cimport Handle
+from dlbridge.gpu._intake cimport pass_to_default_stream, put_back, take_intake
+from dlbridge.gpu._ordering cimport hold_imported
+from dlbridge.gpu._streams cimport Stream, as_stream, handle_of, new_stream
 
 import contextlib
 
@@ -185,13 +185,6 @@ cdef class Adapter(Source):
             return negotiate(array, None, self.dialects)  # some producers know the default stream only
         return answer
 
-    cdef Tensor borrow(self, Tensor tensor):
-        """hand_over(), for a framework without `has_streams`. One that names none works on the default stream."""
-        cdef Stream stream = as_stream(self.current_stream(tensor.dl.device.device_id))
-        if stream is None:
-            block_host(stream_of(tensor), tensor.dl.device.device_id, f"{self.name} takes no stream")
-        return hand_over(tensor, _streams.LEGACY if stream is None else stream)
-
     cdef int check_operand(self, object array) except -1:
         """Raise if an op may not copy by itself what `read` refused."""
         return 0
@@ -202,10 +195,7 @@ cdef class Adapter(Source):
         tensor.readonly = tensor.readonly or self.immutable
         place_managed_memory(tensor)
         if on_cuda(tensor.dl.device) and not self.has_streams and stream is not _streams.UNORDERED:
-            if tensor.dl.device.device_id != stated_id:  # `stream` is another GPU's
-                order(stream, stated_id, _streams.LEGACY, tensor.dl.device.device_id, "managed memory")
-                stream = _streams.LEGACY
-            hold_behind(tensor, stream)
+            hold_imported(tensor, stream, stated_id)
         return tensor
 
     cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream):

@@ -7,22 +7,19 @@ the stream that the thread is working on, and an export makes the memory ready t
 from cpython.pycapsule cimport PyCapsule_New
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int32_t
-from dlbridge cimport _streams, _tensor
+from dlbridge cimport _tensor
 from dlbridge._capsule cimport Managed, adopt_versioned, export_versioned
 from dlbridge._device cimport device_from_dlpack, on_cuda
 from dlbridge._layout cimport compact_layout
-from dlbridge._lookup cimport ambient_stream
-from dlbridge._streams cimport Stream, handle_of
-from dlbridge._tensor cimport Tensor, adopt_on_stream, export_flags, hand_over, publish
+from dlbridge._tensor cimport Tensor, export_flags, publish
 from dlbridge._types cimport set_type_attribute
 from dlbridge.dlpack cimport (
-    DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION, DLDevice, DLDeviceType, DLManagedTensorVersioned,
-    DLPackExchangeAPI, DLPackVersion, DLTensor, kDLCPU, kDLCUDA,
+    DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION, DLDevice, DLDeviceType, DLManagedTensorVersioned, DLPackExchangeAPI,
+    DLPackVersion, DLTensor, kDLCPU, kDLCUDA,
 )
-
-
-cdef Stream working_stream(DLDevice device):
-    return ambient_stream(device.device_id) if on_cuda(device) else None
+from dlbridge.gpu cimport _streams
+from dlbridge.gpu._ordering cimport adopt_on_stream, hand_over, working_stream
+from dlbridge.gpu._streams cimport Stream, handle_of
 
 
 cdef Tensor empty_like(const DLTensor* prototype):

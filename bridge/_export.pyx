@@ -1,15 +1,16 @@
 """`Tensor.__dlpack__`: the consumer's stream, device, copy and version requests."""
 
 from libc.stdint cimport uint64_t
-from dlbridge cimport _streams
 from dlbridge._accepts cimport Accepts
 from dlbridge._adapter cimport Adapter
 from dlbridge._capsule cimport export_capsule
 from dlbridge._device cimport as_device, device_from_dlpack, on_cuda, on_host, same_place
-from dlbridge._lookup cimport adapter_named, kept_stream
-from dlbridge._streams cimport Stream, as_stream, block_host, make_ready
-from dlbridge._tensor cimport Tensor, export_flags, hand_over, publish, stream_of, summary
+from dlbridge._lookup cimport adapter_named
+from dlbridge._tensor cimport Tensor, export_flags, publish, summary
 from dlbridge.dlpack cimport DLPACK_FLAG_BITMASK_IS_COPIED, DLDevice, DLTensor, kDLCPU, kDLCUDAManaged
+from dlbridge.gpu cimport _streams
+from dlbridge.gpu._ordering cimport kept_stream, ready_for_capsule
+from dlbridge.gpu._streams cimport Stream, as_stream
 
 from dlbridge.registry import frameworks, services
 
@@ -81,17 +82,9 @@ def export(Tensor tensor not None, stream, max_version, dl_device, copy):
     if tensor.extent.size and (tensor.readonly or tensor.extent.lowest < 0):
         check_caller(tensor)
     publish(tensor, "a DLPack capsule")
-    if host_may_read and consumer is not None:
-        block_host(stream_of(tensor), device.device_id, "the consumer may have no streams")
-    if kept is not None:
-        tensor = hand_over(tensor, kept)
-    elif consumer is not None:
-        make_ready(stream_of(tensor), consumer, device.device_id)
-        caller = calling_framework()
-        if caller is not None and not caller.has_streams:  # its adapter knows where it will read
-            tensor = caller.borrow(tensor)
-    elif on_cuda(tensor.dl.device):
-        block_host(stream_of(tensor), tensor.dl.device.device_id, "the consumer has no streams")
+    if on_cuda(tensor.dl.device):
+        caller = calling_framework() if consumer is not None and kept is None else None
+        tensor = ready_for_capsule(tensor, consumer, kept, caller, host_may_read)
     cdef DLTensor relabelled = tensor.dl
     relabelled.device = device
     return export_capsule(&relabelled, flags | export_flags(tensor), tensor, versioned)

@@ -1,7 +1,6 @@
 from cpython.object cimport Py_TYPE, PyObject
 from libc.stdint cimport uintptr_t
 from dlbridge._adapter cimport Adapter
-from dlbridge._streams cimport Stream
 from dlbridge._tensor cimport Tensor
 
 cdef enum:
@@ -20,9 +19,6 @@ cdef Adapter TENSOR_ADAPTER
 cdef Adapter look_up_type(object cls)
 cpdef Adapter adapter_named(object name)
 cdef Tensor read_materialized(Adapter adapter, object array, object refusal)
-cdef Stream ambient_stream(int device_id)
-cpdef Stream kept_stream(Stream stream, int device_id)
-cpdef Stream join_ambient_streams(int device_id)
 
 
 cdef inline Recent* recent_slot(void* key) noexcept:

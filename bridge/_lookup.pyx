@@ -3,24 +3,23 @@
 cimport cython
 from cpython.object cimport PyObject
 from libc.string cimport memset
-from dlbridge cimport _streams
 from dlbridge._adapter cimport Adapter, ExchangeAdapter, find_exchange_api
 from dlbridge._capsule cimport adopt_capsule
 from dlbridge._device cimport on_cuda
-from dlbridge._streams cimport Stream, order, same_stream
 from dlbridge._tensor cimport Tensor, byte_count, summary, tensor_from_managed
+from dlbridge.gpu cimport _streams
+from dlbridge.gpu._ordering cimport join_ambient_streams
 
-import functools
 import sys
 
 from dlbridge import registry, tracing
-from dlbridge._intake import HiddenCaptureError
+from dlbridge.gpu._intake import HiddenCaptureError
 
 cdef enum:
     CACHED_TYPES = 1024  # bounded, as classes made in a loop would otherwise never be freed
 
 cdef dict by_type = {}
-cdef dict by_name = {}
+cdef dict by_name = registry.adapters
 
 
 @cython.final
@@ -63,32 +62,9 @@ def register(Adapter adapter not None):
     del replaced  # only now is it out of the cache
 
 
-@functools.cache
-def plugins():
-    from importlib.metadata import entry_points
-
-    return {entry.name: entry for entry in entry_points(group="dlbridge.adapters")}
-
-
 cpdef Adapter adapter_named(object name):
-    cdef Adapter adapter = by_name.get(name)
-    if adapter is not None:
-        return adapter
-    if name in registry.frameworks:
-        try:
-            adapter = registry.load(registry.frameworks[name].adapter)()
-        except ModuleNotFoundError as error:
-            if error.name != name:
-                raise
-            raise ModuleNotFoundError(
-                f"{name} is not installed; `pip install {registry.frameworks[name].distribution}`", name=name
-            ) from None
-    elif name in plugins():
-        adapter = plugins()[name].load()()
-    else:
-        known = sorted({*registry.frameworks, *plugins(), *by_name})
-        raise ValueError(f"unknown framework {name!r}; the known ones are {', '.join(known)}")
-    return by_name.setdefault(name, adapter)
+    adapter = by_name.get(name)
+    return registry.load_adapter(name) if adapter is None else adapter
 
 
 cdef Adapter loaded_owner(object cls):
@@ -109,7 +85,7 @@ cdef Adapter choose(object cls):
         if packages.intersection(framework.packages):
             adapter_named(name)
     if packages and loaded_owner(cls) is None:
-        for name in packages.intersection(plugins()):
+        for name in packages.intersection(registry.plugins()):
             adapter_named(name)
     cdef Adapter adapter = loaded_owner(cls)
     if adapter is not None:
@@ -147,41 +123,3 @@ cdef Tensor read_materialized(Adapter adapter, object array, object refusal):
     if tracing.listeners:
         tracing.emit("copy", summary(tensor), byte_count(tensor), str(refusal).partition(";")[0])
     return tensor
-
-
-cdef list current_streams(int device_id):
-    """The current streams of the frameworks that the program has imported."""
-    for name, framework in registry.frameworks.items():
-        if framework.has_streams and name not in by_name and sys.modules.get(name) is not None:
-            adapter_named(name)
-    return [
-        (<Adapter>adapter).stream_on(device_id)
-        for adapter in list(by_name.values())
-        if (<Adapter>adapter).has_streams
-    ]
-
-
-cdef Stream ambient_stream(int device_id):
-    """The stream that this thread is working on: the first framework's that is not the default one."""
-    for stream in current_streams(device_id):
-        if stream is not _streams.LEGACY:
-            return stream
-    return _streams.LEGACY
-
-
-cpdef Stream kept_stream(Stream stream, int device_id):
-    """The same stream with something that keeps it alive, or None if it is a handle of unknown origin."""
-    if type(stream.keeper) is not int or stream.raw <= _streams.PER_THREAD_HANDLE:
-        return stream
-    for known in current_streams(device_id):
-        if same_stream(known, stream):
-            return known
-    return None
-
-
-cpdef Stream join_ambient_streams(int device_id):
-    """A stream on which memory is ready when nobody says which stream wrote it."""
-    cdef Stream joined = ambient_stream(device_id)
-    for stream in dict.fromkeys([_streams.LEGACY, *current_streams(device_id)]):
-        order(stream, device_id, joined, device_id, "the producer named no stream")
-    return joined

@@ -5,10 +5,10 @@ from libc.stdint cimport int64_t, uint64_t
 from dlbridge._capsule cimport Managed
 from dlbridge._dtype cimport DType
 from dlbridge._layout cimport Extent, Layout
-from dlbridge._release cimport Block
-from dlbridge._streams cimport Stream
 from dlbridge._types cimport has_weak_references
 from dlbridge.dlpack cimport DLDevice, DLTensor
+from dlbridge.gpu._release cimport Block
+from dlbridge.gpu._streams cimport Stream
 
 cdef extern from "Python.h":
     Py_ssize_t reference_count "Py_REFCNT"(PyObject*)
@@ -22,6 +22,7 @@ cdef class Tensor
 
 cdef class Source:
     cdef public str name
+    cdef public bint has_streams
     cdef bint has_storage  # whether keep_storage() has anything to do
 
     cpdef object current_stream(self, int device_id)
@@ -32,6 +33,7 @@ cdef class Source:
     cdef int pin(self, Tensor tensor) except -1
     cdef bint tell_pool(self, Tensor tensor, Stream stream) except -1
     cdef object keeper_of(self, Tensor tensor, Block* block)
+    cdef Tensor borrow(self, Tensor tensor)
     cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream)
 
 
@@ -70,12 +72,6 @@ cdef Tensor tensor_from_managed(Source source, Managed managed)
 cdef Tensor tensor_from_layout(Source source, object owner, void* data, Layout layout, DLDevice device)
 cdef Tensor derive(Tensor parent, int ndim)
 cdef Tensor alias(Tensor tensor)
-cdef object lend_memory(Tensor tensor, Stream lender, Stream borrower)
-cdef int keep_for_its_stream(Tensor tensor) except -1
-cdef int hold_behind(Tensor tensor, Stream stream) except -1
-cdef Tensor hand_over(Tensor tensor, Stream consumer)
-cdef Tensor empty_beside(Tensor like, Layout layout, Stream stream)
-cdef Tensor adopt_on_stream(Managed managed, Stream stream)
 cdef int publish(Tensor tensor, str consumer) except -1
 cdef uint64_t export_flags(Tensor tensor) noexcept
 cdef bint same_view(Tensor first, Tensor second) noexcept

@@ -4,26 +4,23 @@ cimport cython
 from cpython.object cimport Py_EQ, Py_GE, Py_GT, Py_LE, Py_LT, Py_NE
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from libc.string cimport memcmp, memcpy
-from dlbridge cimport _postponed, _streams
 from dlbridge._buffer cimport allocate_aligned, check_request, fill_buffer, release_buffer
 from dlbridge._capsule cimport Managed, own_export_owner
 from dlbridge._device cimport device_from_dlpack, on_cuda, on_host
 from dlbridge._dtype cimport dtype_from_dlpack
 from dlbridge._layout cimport Layout, check_ndim, fill_row_major, is_small_and_compact, measure, scaled_tuple
-from dlbridge._postponed cimport catch_up
-from dlbridge._release cimport Block, allocate_on_stream, hold, lend, lend_and_hold, loan_stream
-from dlbridge._streams cimport Stream, as_stream, handle_of, make_ready, order, same_stream
 from dlbridge._types cimport set_type_attribute
 from dlbridge.dlpack cimport (
-    DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED, DLPACK_FLAG_BITMASK_READ_ONLY, DLDevice, DLTensor, kDLCPU,
-    kDLCUDA,
+    DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED, DLPACK_FLAG_BITMASK_READ_ONLY, DLDevice, DLTensor, kDLCPU, kDLCUDA,
 )
+from dlbridge.gpu cimport _streams
+from dlbridge.gpu._release cimport Block, allocate_on_stream
+from dlbridge.gpu._streams cimport Stream, as_stream, handle_of
 
 import numpy
 
 from dlbridge import registry, tracing
 from dlbridge.array_methods import ArrayMethods
-
 
 cdef object services = registry.services
 cdef list listeners = tracing.listeners
@@ -71,6 +68,10 @@ cdef class Source:
         """The least that keeps the memory from its pool, and how much memory that is."""
         block[0] = Block(<uintptr_t>first_byte(tensor), end_byte(tensor) - first_byte(tensor))
         return tensor.owner
+
+    cdef Tensor borrow(self, Tensor tensor):
+        """Its own way to hand_over(), for a framework without `has_streams`. None if it has none."""
+        return None
 
     cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream):
         """Allocate. CUDA memory is ready on `stream` here, and on its own current stream for a framework."""
@@ -168,7 +169,7 @@ cdef class Tensor:
         release_buffer(view)
 
     def __array__(self, dtype=None, copy=None):
-        array = services["conversion"].to_numpy(self)
+        array = services["conversion"].convert(self, "numpy")
         return numpy.asarray(array, dtype=dtype, copy=copy)
 
     def __array_function__(self, function, types, args, kwargs):
@@ -250,7 +251,7 @@ cdef class Tensor:
         """The only element, as a Python number. On CUDA the host waits for it."""
         if self.extent.size != 1:
             raise ValueError(f"a Tensor of shape {self.shape} is not one value; reduce it, with any() or all()")
-        return services["conversion"].to_numpy(self, copy=None, device="cpu").item()
+        return services["conversion"].convert(self, "numpy", copy=None, device="cpu").item()
 
     def __bool__(self):
         return bool(self.item())
@@ -523,79 +524,6 @@ cdef Tensor alias(Tensor tensor):
     twin.dl.dtype = tensor.dl.dtype
     twin.extent = tensor.extent
     return twin
-
-
-cdef object lend_memory(Tensor tensor, Stream lender, Stream borrower):
-    """An owner that outlives the borrower's work. `lender` is the tensor's stream.
-
-    A pool reuses a block on the stream that allocated it, which may be neither of the two.
-    """
-    cdef Block block
-    cdef int device_id = tensor.dl.device.device_id
-    cdef Stream earlier = loan_stream(tensor.owner)
-    if earlier is not None:  # holding that loan would put off its own release
-        owner = tensor.owner if same_stream(earlier, lender) else lend(tensor.owner, earlier, lender, device_id)
-        return lend(owner, lender, borrower, device_id)
-    if tensor.source.tell_pool(tensor, lender):
-        return lend(tensor.owner, lender, borrower, device_id)
-    keeper = tensor.source.keeper_of(tensor, &block)
-    return lend_and_hold(tensor.owner, keeper, block, lender, borrower, device_id)
-
-
-cdef int keep_for_its_stream(Tensor tensor) except -1:
-    """The tensor's stream has just waited for work that uses it: make its pool wait too."""
-    cdef Block block
-    cdef int device_id = tensor.dl.device.device_id
-    cdef Stream stream = stream_of(tensor), earlier = loan_stream(tensor.owner)
-    if earlier is not None and order(stream, device_id, earlier, device_id, "an alias was used on another stream"):
-        return 0
-    if not tensor.source.tell_pool(tensor, stream):
-        keeper = tensor.source.keeper_of(tensor, &block)
-        hold(keeper, block, stream, device_id)
-    return 0
-
-
-cdef int hold_behind(Tensor tensor, Stream stream) except -1:
-    """Fix the stream of a new Tensor whose producer has none, and hold its memory for the work there."""
-    cdef Block block
-    keeper = tensor.source.keeper_of(tensor, &block)
-    tensor.owner = lend_and_hold(tensor.owner, keeper, block, None, stream, tensor.dl.device.device_id)
-    tensor.fixed_stream = stream
-    return 0
-
-
-cdef Tensor hand_over(Tensor tensor, Stream consumer):
-    """Make a CUDA tensor ready on the consumer's stream, and its release wait for that stream."""
-    if _postponed.postponed:
-        catch_up()
-    if consumer is _streams.UNORDERED:
-        return tensor
-    cdef Stream producer = stream_of(tensor)
-    if same_stream(producer, consumer):
-        return tensor
-    cdef int device_id = tensor.dl.device.device_id
-    make_ready(producer, consumer, device_id)
-    cdef Tensor lent = alias(tensor)
-    lent.owner = lend_memory(tensor, producer, consumer)
-    lent.fixed_stream = consumer
-    return lent
-
-
-cdef Tensor empty_beside(Tensor like, Layout layout, Stream stream):
-    """New memory from the framework of `like`, ready on `stream`, which is its stream."""
-    cdef Tensor tensor = like.source.empty(layout, like.dl.device, stream)
-    if like.fixed_stream is not None and tensor.fixed_stream is None:
-        retain(tensor)
-        tensor = hand_over(tensor, stream)
-    return tensor
-
-
-cdef Tensor adopt_on_stream(Managed managed, Stream stream):
-    """A Tensor over memory that belongs to no framework. `stream` counts only on CUDA."""
-    cdef Tensor tensor = tensor_from_managed(STANDALONE, managed)
-    if on_cuda(tensor.dl.device):
-        hold_behind(tensor, stream)
-    return tensor
 
 
 cdef int publish(Tensor tensor, str consumer) except -1:

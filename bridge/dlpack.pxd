@@ -1,6 +1,7 @@
 # The DLPack ABI; dlbridge_dlpack.h states the contract of each field.
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
+
 cdef extern from "dlbridge_dlpack.h" nogil:
     enum:
         DLPACK_MAJOR_VERSION

@@ -6,18 +6,19 @@ from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int32_t, int64_t, uint32_t
 from dlbridge._capsule cimport adopt_versioned
 from dlbridge._device cimport device_from_dlpack, on_cuda, on_host
-from dlbridge._driver cimport Handle
 from dlbridge._layout cimport compact_layout
 from dlbridge._lookup cimport adapter_for
-from dlbridge._streams cimport handle_of, new_stream
-from dlbridge._tensor cimport Tensor, adopt_on_stream, empty_beside, publish, retain, stream_of
+from dlbridge._tensor cimport Tensor, publish, retain, stream_of
 from dlbridge.capi cimport (
     DLBRIDGE_ALLOW_COPY, DLBRIDGE_API_VERSION, DLBRIDGE_COMPACT, DLBRIDGE_WRITABLE, DLBridgeAPI, DLBridgeView,
 )
 from dlbridge.dlpack cimport DLDataType, DLManagedTensorVersioned
+from dlbridge.gpu._driver_table cimport Handle
+from dlbridge.gpu._ordering cimport adopt_on_stream, empty_beside
+from dlbridge.gpu._streams cimport handle_of, new_stream
 
-from dlbridge.interop._convert import convert, own_array
-from dlbridge.interop._require import require
+from dlbridge._convert import convert, own_array
+from dlbridge._require import require
 
 cdef extern from "Python.h":
     void Py_CLEAR(PyObject*)

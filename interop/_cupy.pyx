@@ -3,21 +3,21 @@
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport uintptr_t
-from dlbridge cimport _release, _streams
 from dlbridge._accepts cimport Accepts, has_dtype
 from dlbridge._adapter cimport Adapter
 from dlbridge._attributes cimport read_attribute
 from dlbridge._device cimport on_cuda
-from dlbridge._driver cimport enter_device, leave_device
 from dlbridge._dtype cimport dtype_from_numpy
 from dlbridge._layout cimport Layout, fill_row_major, scaled_tuple
 from dlbridge._lease cimport Lease
-from dlbridge._release cimport Block, Loan
-from dlbridge._streams cimport Stream, new_stream
 from dlbridge._tensor cimport (
     Source, Tensor, end_byte, first_byte, new_tensor, seal, seal_byte_strides, tensor_from_layout,
 )
 from dlbridge.dlpack cimport DLDevice, kDLCUDA
+from dlbridge.gpu cimport _release, _streams
+from dlbridge.gpu._driver_table cimport enter_device, leave_device
+from dlbridge.gpu._release cimport Block, Loan
+from dlbridge.gpu._streams cimport Stream, new_stream
 
 cdef extern from *:
     """
@@ -37,13 +37,13 @@ cdef extern from *:
 
 import cupy
 
-from dlbridge import driver
-from dlbridge._accepts import FLOAT8_DTYPES, STANDARD_DTYPES
+from dlbridge._accepts import FLOAT8_NAMES, STANDARD_DTYPES
+from dlbridge.gpu import driver
 
 cnp.import_array()
 
 ACCEPTS = Accepts(
-    dtypes=(*STANDARD_DTYPES, "bfloat16", *FLOAT8_DTYPES),
+    dtypes=(*STANDARD_DTYPES, "bfloat16", *FLOAT8_NAMES),
     devices={"cuda": "cuda", "cuda_managed": "cuda"},
     strides="any",
     versioned=True,

@@ -10,22 +10,22 @@ from dlbridge._device cimport on_host
 from dlbridge._dtype cimport dtype_from_numpy
 from dlbridge._layout cimport Layout
 from dlbridge._lease cimport Lease
-from dlbridge._streams cimport Stream
 from dlbridge._tensor cimport Source, Tensor, new_tensor, seal_byte_strides, tensor_from_layout
 from dlbridge.dlpack cimport DLDevice, kDLCPU
+from dlbridge.gpu._streams cimport Stream
 
 import sys
 
 import numpy
 
-from dlbridge._accepts import FLOAT8_DTYPES, STANDARD_DTYPES
+from dlbridge._accepts import FLOAT8_NAMES, STANDARD_DTYPES
 
 cnp.import_array()
 
 # ml_dtypes gives each of these a whole byte.
 SUB_BYTE = ("int2", "int4", "uint2", "uint4", "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn")
 ACCEPTS = Accepts(
-    dtypes=(*STANDARD_DTYPES, "bfloat16", *FLOAT8_DTYPES, *[f"{name}_padded" for name in SUB_BYTE]),
+    dtypes=(*STANDARD_DTYPES, "bfloat16", *FLOAT8_NAMES, *[f"{name}_padded" for name in SUB_BYTE]),
     devices=dict.fromkeys(("cpu", "cuda_host", "rocm_host", "cuda_managed"), "cpu"),
     strides="any",
     alignment=1,

@@ -12,7 +12,7 @@ import operator
 import numpy
 
 from dlbridge import registry
-from dlbridge.interop._buffers import BufferAdapter
+from dlbridge._fallback import BufferAdapter
 
 cdef extern from "Python.h":
     int Py_EnterRecursiveCall(const char*) except *

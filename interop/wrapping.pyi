@@ -1,9 +1,7 @@
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, final
 
 from dlbridge._adapter import Adapter
-from dlbridge._streams import Stream
 
 @final
 class Wrapped:
@@ -33,4 +31,3 @@ def wrap(
     *,
     copy: bool | None = False,
 ) -> Wrapped: ...
-def on_stream(framework: Adapter, stream: Stream, device_id: int) -> AbstractContextManager[Any]: ...

@@ -3,16 +3,16 @@
 cimport cython
 from dlbridge cimport _lookup
 from dlbridge._adapter cimport Adapter
+from dlbridge._convert cimport share
 from dlbridge._device cimport on_cuda
-from dlbridge._driver cimport enter_device, leave_device
 from dlbridge._lookup cimport adapter_for, adapter_named, read_materialized, read_operand
-from dlbridge._streams cimport Stream, order, same_stream
-from dlbridge._tensor cimport Tensor, keep_for_its_stream, stream_of
-from dlbridge.interop._convert cimport share
+from dlbridge._tensor cimport Tensor, stream_of
+from dlbridge.gpu._driver_table cimport enter_device, leave_device
+from dlbridge.gpu._ordering cimport keep_for_its_stream
+from dlbridge.gpu._streams cimport Stream, same_stream
 from dlbridge.interop._writes cimport Watch, mark_written, watch_for_autograd
 from dlbridge.interop.containers cimport Visitor, is_array
 
-import contextlib
 import functools
 import re
 import sys
@@ -21,6 +21,7 @@ import types
 import numpy
 
 from dlbridge import registry
+from dlbridge.gpu._ordering import on_stream
 from dlbridge.interop.containers import arrays_in
 
 cdef object DEVICE_ADVICE = re.compile(r"pass device=('[^']+').*")
@@ -160,18 +161,6 @@ cdef bint is_numpys_alone(object array) except -1:
     return False
 
 
-@contextlib.contextmanager
-def on_stream(Adapter framework, Stream stream, int device_id):
-    """Make `stream` the framework's current one. Its own stream is ordered before and after."""
-    cdef Stream own = framework.stream_on(device_id)
-    order(own, device_id, stream, device_id, f"{framework.name} changes stream")
-    try:
-        with framework.using_stream(stream, device_id) as borrowed:
-            yield borrowed
-    finally:
-        order(stream, device_id, own, device_id, f"{framework.name} returns to its stream")
-
-
 @cython.final
 cdef class Wrapped:
     """What `wrap` returns."""
@@ -207,7 +196,7 @@ cdef class Wrapped:
         if lead is None:
             return self.function(*args, **kwargs)
         if self.backward is not None and any([needs_gradient(array) for array in arrays_in((args, kwargs))]):
-            from dlbridge.interop.torch_wrapped import record_wrapped  # it imports torch
+            from dlbridge.interop.torch.wrapped import record_wrapped  # it imports torch
             return record_wrapped(self, args, kwargs)
         cdef Adapter caller = adapter_for(lead)
         if caller.accepts is None:

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from dlbridge import _postponed
+from dlbridge.gpu import _postponed
 
 ALIGNMENT = 16  # the most that a kernel can exploit
 

@@ -16,7 +16,7 @@ from simulator.frameworks import Torch
 from simulator.machine import Machine
 
 import dlbridge as db
-from dlbridge import _driver, driver
+from dlbridge.gpu import _driver_table, driver
 
 CALLS, ROUNDS = 20_000, 15
 _ANSWERS = {
@@ -26,7 +26,7 @@ _ANSWERS = {
     "cuCtxGetCurrent": "(long* context) { *context = 1; return 0; }",
     "cuEventCreate": "(long* event) { *event = 1; return 0; }",
 }
-_SILENT = (*_driver.ENTRY_POINTS, "cuDeviceGetName", "cuModuleLoadData", "cuModuleGetFunction")
+_SILENT = (*_driver_table.ENTRY_POINTS, "cuDeviceGetName", "cuModuleLoadData", "cuModuleGetFunction")
 
 
 def idle_driver():

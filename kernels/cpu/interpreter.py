@@ -16,7 +16,7 @@ from dlbridge.kernels.graph.casting import cast
 from dlbridge.kernels.graph.nodes import Apply, Constant, Load, Node, Position, Reduce, Scalar, walk
 from dlbridge.kernels.graph.schedule import Kind, Stage, Target
 from dlbridge.kernels.graph.shapes import Shape, inherited_strides
-from dlbridge.layouts import dense_strides
+from dlbridge.strides import dense_strides
 
 _BLOCK_ELEMENTS = 1 << 15
 _WANT_KEYWORD_OUT = (np.maximum, np.minimum)  # NumPy deprecates their positional one

@@ -4,8 +4,8 @@ import functools
 import re
 from typing import Any, NamedTuple
 
-from dlbridge import driver
 from dlbridge.errors import CompileError
+from dlbridge.gpu import driver
 from dlbridge.kernels.cuda import disk_cache
 
 _OPTIONS = ("--std=c++17",)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dlbridge import driver
+from dlbridge.gpu import driver
 from dlbridge.kernels.cuda import render
 from dlbridge.kernels.cuda.index_space import Access, Axis, Space, ceil_div, ceil_power_of_two, size
 from dlbridge.kernels.cuda.program import Program

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dlbridge import driver
+from dlbridge.gpu import driver
 from dlbridge.kernels.cuda import render
 from dlbridge.kernels.cuda.index_space import (
     Access,

@@ -19,8 +19,8 @@ from dlbridge.kernels.graph.nodes import Node
 from dlbridge.kernels.graph.shapes import Shape
 from dlbridge.kernels.runtime._dispatch import Op
 from dlbridge.kernels.runtime.plan import Array, result_layout
-from dlbridge.layouts import dense_strides
 from dlbridge.stand_in import StandIn
+from dlbridge.strides import dense_strides
 
 MOST_CALLS = 20_000  # of ops, and of operators on scalars, in one fused function
 

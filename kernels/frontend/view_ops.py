@@ -12,7 +12,7 @@ from dlbridge.kernels.graph.casting import cast
 from dlbridge.kernels.graph.nodes import Assemble, Load, Node, Value, Window, constant, spread
 from dlbridge.kernels.graph.shapes import Shape, broadcast_strides, inherited_strides
 from dlbridge.kernels.graph.views import place, view
-from dlbridge.layouts import dense_strides
+from dlbridge.strides import dense_strides
 
 Rules = tuple[Callable[[], Any]]
 

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dlbridge.layouts import dense_strides
+from dlbridge.strides import dense_strides
 
 Shape = tuple[int, ...]
 

@@ -19,7 +19,7 @@ from dlbridge.kernels.graph.nodes import (
     spread,
 )
 from dlbridge.kernels.graph.shapes import Shape, broadcast_shapes, broadcast_strides, inherited_strides
-from dlbridge.layouts import dense_strides
+from dlbridge.strides import dense_strides
 
 _NOWHERE, _ADDRESS, _BYTE = Adapter("graph"), 1 << 62, as_dtype("uint8")
 # A view of a longer expression stores it instead. Each view would compute it again, and views of views

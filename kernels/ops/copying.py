@@ -12,7 +12,7 @@ from dlbridge.kernels.graph.shapes import Shape
 from dlbridge.kernels.graph.views import own_strides
 from dlbridge.kernels.runtime._dispatch import Op
 from dlbridge.kernels.runtime.plan import Array, Plan, Request, result_layout
-from dlbridge.layouts import dense_strides
+from dlbridge.strides import dense_strides
 
 _WORDS = tuple(map(as_dtype, ("complex128", "uint64", "uint32", "uint16", "uint8")))
 

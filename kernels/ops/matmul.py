@@ -15,16 +15,16 @@ from dlbridge._adapter import Adapter
 from dlbridge._dtype import DType
 from dlbridge._lookup import adapter_named, adapter_of
 from dlbridge.kernels.cpu.sums import LONGEST_SERIAL_SUM
-from dlbridge.kernels.entry_points import fuse
 from dlbridge.kernels.frontend.definition import define
 from dlbridge.kernels.frontend.derivatives import conj
 from dlbridge.kernels.frontend.namespace import xp
 from dlbridge.kernels.graph import promotion
 from dlbridge.kernels.graph.nodes import LibraryCall, Node, Value
 from dlbridge.kernels.graph.shapes import Shape, broadcast_shapes
+from dlbridge.kernels.on_first_call import fuse
 from dlbridge.kernels.runtime.plan import Array, Plan, Request, result_layout
-from dlbridge.layouts import dense_strides
 from dlbridge.registry import services
+from dlbridge.strides import dense_strides
 
 
 def _result_shape(first: Shape, second: Shape) -> Shape:

@@ -25,7 +25,7 @@ from dlbridge.kernels.graph.shapes import (
     without_axes,
 )
 from dlbridge.kernels.ops.rules import ANY, ORDERED, Rule
-from dlbridge.layouts import dense_strides
+from dlbridge.strides import dense_strides
 
 
 def reduce_node(

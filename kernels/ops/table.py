@@ -1,6 +1,6 @@
 """The op table: every op by its public name."""
 
-from dlbridge.kernels import functions
+from dlbridge.kernels import public_ops
 from dlbridge.kernels.frontend.planner import table_op
 from dlbridge.kernels.ops import elementwise
 from dlbridge.kernels.ops.copying import COPYING
@@ -28,7 +28,7 @@ FAMILIES = {
     "Neural networks": (*elementwise.ACTIVATIONS, *SOFTMAX, cross_entropy),
 }
 OPS: dict[str, Op] = {
-    definition.name: table_op(definition, vars(functions).get(definition.name))
+    definition.name: table_op(definition, vars(public_ops).get(definition.name))
     for family in FAMILIES.values()
     for definition in family
 }

@@ -5,16 +5,17 @@ cimport numpy as cnp
 from cpython.contextvars cimport PyContext_Copy, PyContext_Enter, PyContext_Exit
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject
-from dlbridge cimport _streams
 from dlbridge._adapter cimport Adapter
 from dlbridge._buffer cimport numpy_view
 from dlbridge._device cimport on_cuda
-from dlbridge._driver cimport Handle
 from dlbridge._dtype cimport as_dtype
 from dlbridge._layout cimport Layout
-from dlbridge._tensor cimport Tensor, derive, empty_beside, retain, seal
+from dlbridge._tensor cimport Tensor, derive, retain, seal
 from dlbridge.dlpack cimport DLTensor
-from dlbridge.kernels.runtime._launch cimport Geometry, Schedule, Value, pack_scalar, schedule
+from dlbridge.gpu cimport _streams
+from dlbridge.gpu._driver_table cimport Handle
+from dlbridge.gpu._ordering cimport CallStreams, empty_beside, join_streams
+from dlbridge.kernels.runtime._launch cimport Argument, Geometry, launch_kernel, pack_scalar
 
 import contextvars
 
@@ -60,7 +61,7 @@ cdef class KernelLaunch:
         if len(self.arguments) > MAX_ARGUMENTS:
             raise ValueError(f"{self.name} has {len(self.arguments)} arguments; the limit is {<int>MAX_ARGUMENTS}")
 
-    cdef int run(self, Schedule streams, Value* slots) except -1:
+    cdef int run(self, CallStreams streams, Argument* slots) except -1:
         cdef void* arguments[MAX_ARGUMENTS]
         cdef char* moved[MAX_ARGUMENTS]
         cdef int position = 0
@@ -73,7 +74,7 @@ cdef class KernelLaunch:
             else:
                 arguments[position] = &slots[<int>item]
             position += 1
-        return streams.launch(self.function, &self.geometry, arguments, self.name)
+        return launch_kernel(streams, self.function, &self.geometry, arguments, self.name)
 
 
 cdef Tensor tensor_inside(Tensor whole, Layout layout, Py_ssize_t offset):
@@ -162,13 +163,13 @@ cdef class Replay:
 
     cdef object run(self, list values, Tensor lead, Adapter framework, bint has_out):
         """`values` holds the operands, and then each `out`. Returns the results, or None if there is an `out`."""
-        cdef Value on_stack[STACK_SLOTS]
+        cdef Argument on_stack[STACK_SLOTS]
         cdef Py_ssize_t slot_count = len(self.scalar_dtypes) + len(self.results) + 1
         if self.derived:
             values[self.operand_count:self.operand_count] = derived_scalars(self, values)
         if slot_count <= STACK_SLOTS:
             return run_in(self, on_stack, values, lead, framework, has_out)
-        cdef Value* on_heap = <Value*>PyMem_Malloc(slot_count * sizeof(Value))
+        cdef Argument* on_heap = <Argument*>PyMem_Malloc(slot_count * sizeof(Argument))
         if on_heap == NULL:
             raise MemoryError()
         try:
@@ -187,7 +188,7 @@ cdef list derived_scalars(Replay replay, list values):
     return [numbers[position] for position in replay.derived]
 
 
-cdef int pack_scalars(Replay replay, list values, Value* slots) except -1:
+cdef int pack_scalars(Replay replay, list values, Argument* slots) except -1:
     cdef Py_ssize_t slot
     for slot in range(len(replay.scalar_dtypes)):
         if replay.scalar_dtypes[slot] is not None:
@@ -202,12 +203,12 @@ cdef int pack_scalars(Replay replay, list values, Value* slots) except -1:
     return 0
 
 
-cdef inline object run_in(Replay replay, Value* slots, list values, Tensor lead, Adapter framework, bint has_out):
+cdef inline object run_in(Replay replay, Argument* slots, list values, Tensor lead, Adapter framework, bint has_out):
     cdef Py_ssize_t slot, first_result = len(replay.scalar_dtypes)
-    cdef Schedule streams = None
+    cdef CallStreams streams = None
     pack_scalars(replay, values, slots)
     if on_cuda(lead.dl.device):
-        streams = schedule(lead, values)
+        streams = join_streams(lead, values)
         lead = streams.lead
     if has_out:
         for slot in range(first_result, len(values)):
@@ -229,7 +230,7 @@ cdef inline object run_in(Replay replay, Value* slots, list values, Tensor lead,
     ])
 
 
-cdef int run_on_gpu(Replay replay, list values, Value* slots, Schedule streams) except -1:
+cdef int run_on_gpu(Replay replay, list values, Argument* slots, CallStreams streams) except -1:
     cdef Py_ssize_t slot
     if replay.workspace is not None:
         values.append(empty_beside(streams.lead, replay.workspace, streams.stream))
@@ -247,7 +248,7 @@ cdef int run_on_gpu(Replay replay, list values, Value* slots, Schedule streams) 
     return 0
 
 
-cdef int delegate(object step, list values, Schedule streams) except -1:
+cdef int delegate(object step, list values, CallStreams streams) except -1:
     cdef Tensor part
     cdef list arrays = []
     for (number, offset), layout in step.arrays:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from dlbridge._dtype import DType
 from dlbridge._layout import Layout
-from dlbridge.layouts import overlaps_itself
+from dlbridge.strides import overlaps_itself
 
 VECTOR_BYTES = 16  # the most alignment that a kernel can use
 

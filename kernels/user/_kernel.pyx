@@ -5,11 +5,12 @@ from cpython.number cimport PyNumber_Index
 from libc.math cimport isfinite
 from libc.stdint cimport uintptr_t
 from dlbridge._device cimport on_cuda
-from dlbridge._driver cimport Handle
 from dlbridge._dtype cimport DType
 from dlbridge._lookup cimport is_known_array, read_operand
 from dlbridge._tensor cimport Tensor, byte_count, recycle_all, summary
-from dlbridge.kernels.runtime._launch cimport Geometry, Schedule, Value, as_scalar, pack_scalar, schedule
+from dlbridge.gpu._driver_table cimport Handle
+from dlbridge.gpu._ordering cimport CallStreams, join_streams
+from dlbridge.kernels.runtime._launch cimport Argument, Geometry, as_scalar, launch_kernel, pack_scalar
 
 import numpy
 
@@ -26,7 +27,7 @@ cdef dict shared_allowances = {}  # by function handle
 
 
 @cython.final
-cdef class Slot:
+cdef class ArgumentCheck:
     """One parameter, and the checks on its argument."""
 
     cdef str label
@@ -71,7 +72,7 @@ cdef class Slot:
             raise ValueError(f"{self.label} is read-only ({summary(tensor)}); declare the pointer const")
         return tensor
 
-    cdef bytes take_value(self, object given, Value* value):
+    cdef bytes take_value(self, object given, Argument* value):
         """Fill in `value` and return None, or return the argument's bytes."""
         scalar = as_scalar(given)
         if scalar is None and self.rank < 0:
@@ -117,7 +118,7 @@ cdef class Kernel:
     cdef readonly str name
     cdef readonly tuple options
     cdef tuple build_options
-    cdef tuple slots
+    cdef tuple checks
     cdef dict functions  # by device
 
     def __init__(self, str source not None, str name not None, options=()):
@@ -138,11 +139,11 @@ cdef class Kernel:
     cdef Handle function_on(self, int device_id) except 0:
         function = self.functions.get(device_id)
         if function is None:
-            load = services["signatures"].load_kernel
+            load = services["signatures"].load_with_parameters
             function, parameters = load(self.source, self.name, self.build_options, device_id)
             if len(parameters) > MAX_PARAMETERS:
                 raise ValueError(f"{self.name} has {len(parameters)} parameters; the limit is {<int>MAX_PARAMETERS}")
-            self.slots = tuple([Slot(self.name, *numbered) for numbered in enumerate(parameters)])
+            self.checks = tuple([ArgumentCheck(self.name, *numbered) for numbered in enumerate(parameters)])
             self.functions[device_id] = function
         return function
 
@@ -152,8 +153,8 @@ cdef class Kernel:
         cdef tuple parts = <tuple>configuration
         cdef Launcher launcher = Launcher.__new__(Launcher)
         launcher.kernel = self
-        launcher.is_empty = read_extents(parts[0], launcher.geometry.grid, GRID_LIMITS, "grid") == 0
-        if not 0 < read_extents(parts[1], launcher.geometry.block, BLOCK_LIMITS, "block") <= MAX_THREADS:
+        launcher.is_empty = read_dimensions(parts[0], launcher.geometry.grid, GRID_LIMITS, "grid") == 0
+        if not 0 < read_dimensions(parts[1], launcher.geometry.block, BLOCK_LIMITS, "block") <= MAX_THREADS:
             raise ValueError(f"a block has 1 to {<int>MAX_THREADS} threads, not {parts[1]}")
         if len(parts) == 3:
             if not 0 <= PyNumber_Index(parts[2]) < 2 ** 31:
@@ -179,7 +180,7 @@ def kernel(source, name, *, options=()):
     return Kernel(source, name, options)
 
 
-cdef double read_extents(object given, unsigned int* extents, tuple limits, str what) except -1:
+cdef double read_dimensions(object given, unsigned int* extents, tuple limits, str what) except -1:
     """Fill in three extents and return their product."""
     cdef tuple values = (given,) if type(given) is int or not hasattr(given, "__len__") else tuple(given)
     cdef double product = 1
@@ -215,33 +216,33 @@ cdef class Launcher:
     cdef bint is_empty
 
     def __call__(self, *arguments):
-        cdef Value values[MAX_PARAMETERS]
+        cdef Argument values[MAX_PARAMETERS]
         cdef void* addresses[MAX_PARAMETERS]
         cdef Kernel kernel = self.kernel
         cdef Tensor tensor, lead = None
         cdef Py_ssize_t position
-        cdef Slot slot
+        cdef ArgumentCheck check
         cdef list kept = []  # by position: a Tensor, bytes or None
-        if kernel.slots is None:
+        if kernel.checks is None:
             kernel.function_on(first_device(arguments))
-        if len(arguments) != len(kernel.slots):
-            raise TypeError(f"{kernel.name} takes {len(kernel.slots)} arguments, and got {len(arguments)}")
+        if len(arguments) != len(kernel.checks):
+            raise TypeError(f"{kernel.name} takes {len(kernel.checks)} arguments, and got {len(arguments)}")
         for position in range(len(arguments)):
-            slot, given, taken = <Slot>kernel.slots[position], arguments[position], None
+            check, given, taken = <ArgumentCheck>kernel.checks[position], arguments[position], None
             addresses[position] = &values[position]
-            if not slot.is_pointer:
-                taken = slot.take_value(given, &values[position])
+            if not check.is_pointer:
+                taken = check.take_value(given, &values[position])
                 if taken is not None:
                     addresses[position] = <char*><bytes>taken
             elif given is None:
                 values[position].pointer = NULL
             else:
-                taken = tensor = slot.take_array(given)
+                taken = tensor = check.take_array(given)
                 values[position].pointer = tensor.dl.data
                 if lead is None:
                     lead = tensor
                 elif tensor.dl.device.device_id != lead.dl.device.device_id:
-                    raise ValueError(f"{slot.label} is on {tensor.device}, and the first array on {lead.device}")
+                    raise ValueError(f"{check.label} is on {tensor.device}, and the first array on {lead.device}")
             kept.append(taken)
         if lead is None:
             raise TypeError(f"{kernel.name} needs at least one array, which gives it its device and stream")
@@ -251,12 +252,12 @@ cdef class Launcher:
         if self.is_empty:
             return
         for position in range(len(kept)):
-            if type(kept[position]) is Tensor and not (<Slot>kernel.slots[position]).is_const:
+            if type(kept[position]) is Tensor and not (<ArgumentCheck>kernel.checks[position]).is_const:
                 (<Tensor>kept[position]).source.mark_written(<Tensor>kept[position])
-        cdef Schedule plan = schedule(lead, kept)
-        plan.launch(function, &self.geometry, addresses, kernel.name)
-        plan.finish()
-        plan = lead = tensor = taken = None
+        cdef CallStreams streams = join_streams(lead, kept)
+        launch_kernel(streams, function, &self.geometry, addresses, kernel.name)
+        streams.finish()
+        streams = lead = tensor = taken = None
         recycle_all(kept)
 
 

@@ -6,9 +6,9 @@ import uuid
 from importlib import resources
 from typing import NamedTuple
 
-from dlbridge import driver
 from dlbridge._dtype import DType, as_dtype
 from dlbridge.errors import CompileError
+from dlbridge.gpu import driver
 from dlbridge.kernels.cuda import compiler
 
 # The dtypes that each Kind in signature.cuh stands for; {} takes the width in bits.
@@ -91,7 +91,7 @@ def compile_kernel(source: str, name: str, options: tuple[str, ...], architectur
 
 
 @functools.cache
-def load_kernel(
+def load_with_parameters(
     source: str, name: str, options: tuple[str, ...], device_id: int
 ) -> tuple[int, tuple[Parameter, ...]]:
     compiled = compile_kernel(source, name, options, driver.properties(device_id).architecture)

@@ -5,11 +5,11 @@ import weakref
 import numpy as np
 import pytest
 
-from dlbridge import driver
 from dlbridge.benchmarks import arrays, gpu, libraries, measuring, running, timing
 from dlbridge.benchmarks.case import Case, Route, ours, stock
 from dlbridge.benchmarks.options import DTYPES, LAYOUTS, SUITES, Effort, Options
 from dlbridge.benchmarks.results import Work
+from dlbridge.gpu import driver
 
 BRIEF = Effort(rounds=2, sample_seconds=0)
 

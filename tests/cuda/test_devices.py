@@ -14,7 +14,7 @@ from races import DIRECTIONS, DlpackOnly, full, holds, on_new_streams, survives_
 from simulator.errors import Status
 
 import dlbridge as db
-from dlbridge import driver
+from dlbridge.gpu import driver
 
 both_ways = pytest.mark.parametrize(("source", "target"), DIRECTIONS)
 either_framework = pytest.mark.parametrize("framework", ["torch", "cupy"])

@@ -23,7 +23,7 @@ from simulator.errors import Status
 from test_devices import run_python
 
 import dlbridge as db
-from dlbridge import _postponed
+from dlbridge.gpu import _postponed
 
 both_ways = pytest.mark.parametrize(("source", "target"), DIRECTIONS)
 NBYTES = 4 * SIZE
@@ -315,7 +315,7 @@ def test_release_put_off_by_a_capture_needs_no_further_call(cuda, no_collections
 def test_program_exits_with_a_release_still_waiting():
     output = run_python("""
         import conftest, races, dlbridge as db
-        from dlbridge import _postponed
+        from dlbridge.gpu import _postponed
         cuda = conftest.make_harness()
         _postponed.allow_reaper()
         with cuda.using(cuda.stream("torch")):

@@ -10,7 +10,7 @@ from cuda_harness import View
 from simulator.errors import Status
 from simulator.streams import CaptureMode
 
-from dlbridge import driver
+from dlbridge.gpu import driver
 from dlbridge.kernels.cuda import compiler
 
 FRAMEWORKS = ("torch", "cupy")

@@ -96,7 +96,7 @@ def test_cupy_with_no_private_constructor():
 
 
 def test_jax_with_no_private_entry_points(jax, monkeypatch):
-    from dlbridge.interop import _jax as adapter_module
+    from dlbridge.interop.jax import _adapter as adapter_module
 
     assert adapter_module._entry_points()[0] is not adapter_module._public_export
     with monkeypatch.context() as patch:
@@ -110,7 +110,7 @@ def test_jax_with_no_private_entry_points(jax, monkeypatch):
 
 
 def test_tensorflow_with_no_private_entry_points(tf, monkeypatch):
-    from dlbridge.interop import _tensorflow as adapter_module
+    from dlbridge.interop.tensorflow import _adapter as adapter_module
 
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "tensorflow.python.eager", None)

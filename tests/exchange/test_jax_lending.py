@@ -14,7 +14,7 @@ import dlbridge as db
 
 @pytest.fixture
 def jax_gpu(jax):
-    from dlbridge.interop import jax_gpu
+    from dlbridge.interop.jax import gpu as jax_gpu
 
     yield jax_gpu
     jax_gpu.compute_stream.cache_clear()
@@ -22,7 +22,7 @@ def jax_gpu(jax):
 
 @pytest.fixture
 def guard(jax_gpu):
-    from dlbridge.interop._jax import _entry_points
+    from dlbridge.interop.jax._adapter import _entry_points
 
     return lambda array: jax_gpu.refuse_donation(array, _entry_points()[0], None)
 

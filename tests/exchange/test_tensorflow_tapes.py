@@ -100,7 +100,7 @@ def test_input_pipeline(tf):
 def test_tensorflow_without_the_private_queries_is_reported(tf, monkeypatch):
     from tensorflow.python import pywrap_tfe
 
-    from dlbridge.interop._tensorflow import _tape_queries
+    from dlbridge.interop.tensorflow._adapter import _tape_queries
 
     monkeypatch.delattr(pywrap_tfe, "TFE_Py_TapeSetPossibleGradientTypes")
     with pytest.warns(RuntimeWarning, match="cannot see the tapes"):

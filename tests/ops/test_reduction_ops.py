@@ -20,7 +20,7 @@ from ops_support import (
 )
 
 import dlbridge as db
-from dlbridge import driver
+from dlbridge.gpu import driver
 
 ORDERED = ("max", "min", "argmax", "argmin")
 # Inner, outer and whole; aligned or not; short and long; in one pass and in two.

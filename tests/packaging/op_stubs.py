@@ -1,4 +1,4 @@
-"""Run this to rewrite kernels/functions.py and its stub from the op table."""
+"""Run this to rewrite kernels/public_ops.py and its stub from the op table."""
 
 import textwrap
 from pathlib import Path
@@ -21,12 +21,12 @@ def generated_files():
         typed = [each.replace(annotation=Text("Any")) for each in op.__signature__.parameters.values()]
         stubs += f"def {name}{op.__signature__.replace(parameters=typed)} -> Any: ...\n"
     return {
-        KERNELS / "functions.py": (
+        KERNELS / "public_ops.py": (
             f'{HEADER}"""The public ops, declared without importing the table that defines them."""\n\n'
             f"from dlbridge.kernels.runtime._dispatch import Op\n\n{names}"
             "globals().update({name: Op(name) for name in __all__})\n"
         ),
-        KERNELS / "functions.pyi": f"{HEADER}from typing import Any\n\n{names}\n{stubs}",
+        KERNELS / "public_ops.pyi": f"{HEADER}from typing import Any\n\n{names}\n{stubs}",
     }
 
 

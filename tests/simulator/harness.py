@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 from cuda_harness import Harness, View, framework_of, torch_dtype
 
-from dlbridge import _postponed, driver
+from dlbridge.gpu import _postponed, driver
 from dlbridge.kernels.cuda import compiler
 from simulator import kernels, tasks
 from simulator.driver import CONCURRENT_MANAGED_ACCESS, Driver

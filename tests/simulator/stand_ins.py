@@ -110,7 +110,7 @@ class Jax(_StandIn):
         import jax
         from jaxlib import _jax
 
-        from dlbridge.interop import _jax as adapter
+        from dlbridge.interop.jax import _adapter as adapter
 
         devices = [_JaxDevice(index, self._cuda.stream("cupy", index)) for index in range(len(self._compute))]
         local_devices, self._devices = jax.local_devices, devices
@@ -135,7 +135,7 @@ class Jax(_StandIn):
         )
         replace(adapter, "_placement", adapter._placement.__wrapped__)
         replace(
-            "dlbridge.interop.jax_gpu._ask_a_computation",
+            "dlbridge.interop.jax.gpu._ask_a_computation",
             lambda device: self._compute[device.local_hardware_id].ptr,
         )
 

@@ -1,0 +1,42 @@
+from dlbridge._adapter cimport Adapter
+from dlbridge._device cimport Device, on_host
+from dlbridge._lease cimport take_back_host_memory
+from dlbridge._tensor cimport Tensor, retain
+from dlbridge.gpu._streams cimport Stream
+
+cdef Tensor read_or_copy(object array, Adapter source, object consumer, Device wanted, int* mode)
+cdef int check_copyable(Tensor tensor, str refusal) except -1
+cdef Tensor as_handle(Tensor tensor, Stream stream)
+cdef object share(object array, Adapter target, object copy, object device, object stream, bint allow_readonly)
+
+cdef enum CopyMode:
+    NEVER, IF_NEEDED, ALWAYS
+
+
+cdef inline int copy_mode(object copy) except -1:
+    if copy is False:
+        return NEVER
+    if copy is None:
+        return IF_NEEDED
+    if copy not in (0, 1):
+        raise TypeError(f"copy must be False, None or True, not {copy!r}")
+    return ALWAYS if copy else NEVER
+
+
+cdef inline Tensor take(object array, Adapter source, object consumer, Device wanted, int* mode):
+    """A Tensor that may be kept."""
+    cdef Tensor tensor
+    if mode[0] == NEVER and (wanted is None or consumer is None):
+        tensor = source.read(array, consumer)
+    else:
+        tensor = read_or_copy(array, source, consumer, wanted, mode)
+    if tensor.needs_gradient:
+        raise BufferError(
+            "this tensor requires grad, and sharing it would cut the graph silently; pass x.detach(), "
+            "use torch.no_grad(), or give the function a gradient with dlbridge.wrap(..., backward=)"
+        )
+    if tensor is not array:
+        retain(tensor)
+        if source.immutable and on_host(tensor.dl.device):
+            take_back_host_memory(tensor)
+    return tensor

@@ -1,0 +1,208 @@
+# Built-in functions are called faster than Cython's own kind.
+# cython: binding=False, embedsignature=True, embedsignature.format=clinic
+"""Conversion: read an array, check it against its consumer, copy if allowed and needed, order, build."""
+
+from libc.stdint cimport uintptr_t
+from dlbridge cimport _lookup
+from dlbridge._accepts cimport Accepts, has_dtype, is_plain
+from dlbridge._adapter cimport Adapter
+from dlbridge._device cimport Device, as_device, on_cuda, on_host, same_place
+from dlbridge._lease cimport lend_host_memory
+from dlbridge._lookup cimport adapter_for, adapter_named, read_materialized, read_operand
+from dlbridge._tensor cimport Tensor, alias, byte_count, is_shared, ranges_overlap, recycle, same_view, summary
+from dlbridge.dlpack cimport DLDeviceType, kDLCPU, kDLCUDA, kDLCUDAManaged
+from dlbridge.gpu cimport _streams
+from dlbridge.gpu._ordering cimport ready_as_tensor, ready_for_framework
+from dlbridge.gpu._streams cimport Stream, as_stream
+
+from dlbridge import registry, tracing
+from dlbridge._accepts import FLOAT8_NAMES, STANDARD_DTYPES
+from dlbridge.errors import CudaError
+
+cdef object services = registry.services
+cdef list listeners = tracing.listeners
+cdef frozenset CASTABLE = frozenset((*STANDARD_DTYPES, "bfloat16", *FLOAT8_NAMES)) - {"float8_e8m0fnu"}
+
+
+cdef Tensor read_or_copy(object array, Adapter source, object consumer, Device wanted, int* mode):
+    if wanted is not None and type(consumer) is Stream and consumer is not _streams.UNORDERED:
+        consumer = None  # that stream is of the wanted device, which the array may not be on
+    try:
+        return source.read(array, consumer)
+    except BufferError as refusal:
+        if mode[0] == NEVER:
+            raise
+        mode[0] = ALWAYS  # what the framework materialises is still to be copied into aligned memory
+        return read_materialized(source, array, refusal)
+
+
+cdef int check_copyable(Tensor tensor, str refusal) except -1:
+    """Called before a copy is suggested, so that no error advises one that would fail."""
+    if not (on_host(tensor.dl.device) or on_cuda(tensor.dl.device)):
+        raise BufferError(
+            f"{refusal}, and dlbridge cannot copy memory on {tensor.device}; "
+            "copy it with its own framework first, as torch's x.cpu() does"
+        )
+    return 0
+
+
+cdef Tensor as_handle(Tensor tensor, Stream stream):
+    if stream is not None and on_cuda(tensor.dl.device):
+        tensor = ready_as_tensor(tensor, stream)
+    if listeners:
+        tracing.emit("share", f"{summary(tensor)} from {tensor.source.name} to Tensor", byte_count(tensor))
+    return tensor
+
+
+cdef object missing_dtype(Tensor tensor, Adapter target):
+    way_out = "take its bytes with dlbridge.from_dlpack(x).view('uint8')"
+    if tensor.dtype.name in CASTABLE and (on_host(tensor.dl.device) or on_cuda(tensor.dl.device)):
+        way_out = f"convert it with dlbridge.astype, or {way_out}"
+    return BufferError(f"{target.name} has no {tensor.dtype} dtype; {way_out}")
+
+
+cdef bint is_managed(Tensor tensor) except -1:
+    """Some frameworks show managed memory as device memory, and only the driver knows better."""
+    if tensor.dl.device.device_type != kDLCUDA or tensor.extent.size == 0:
+        return tensor.dl.device.device_type == kDLCUDAManaged
+    try:
+        return services["driver"].locate(<uintptr_t>tensor.dl.data).type == "cuda_managed"
+    except CudaError:
+        return False
+
+
+cdef int label_for(Tensor tensor, Adapter target, Device wanted) except -1:
+    """The device type under which the target can take this memory where it is, or 0 if it has to move."""
+    cdef Accepts accepts = target.accepts
+    cdef int label = accepts.label(tensor.dl.device.device_type)
+    if wanted is None:
+        if label == 0 and accepts.label(kDLCUDAManaged) and is_managed(tensor):
+            label = accepts.label(kDLCUDAManaged)
+        if label == 0:
+            check_copyable(tensor, f"{target.name} cannot hold this array")
+            raise BufferError(
+                f"{target.name} cannot hold memory on {tensor.device}; "
+                f"pass device='{next(iter(accepts.devices))}' and copy=None to copy it"
+            )
+        return label
+    if not accepts.label(wanted.dl.device_type):
+        raise ValueError(f"{target.name} has no arrays on {wanted}; it has them on {', '.join(accepts.devices)}")
+    if wanted.dl.device_type == kDLCPU and (on_host(tensor.dl.device) or is_managed(tensor)):
+        return kDLCPU
+    return label if same_place(tensor.dl.device, wanted.dl) else 0
+
+
+def own_array(Tensor tensor not None):
+    """The framework's own array that the Tensor was made from, if it still is just this view; else None."""
+    if tensor.origin is None or tensor.fixed_stream is not None:
+        return None
+    cdef Tensor current = adapter_for(tensor.origin).read(tensor.origin, None)
+    return tensor.origin if same_view(current, tensor) and current.dtype is tensor.dtype else None
+
+
+def may_overlap(first, second):
+    return ranges_overlap(read_operand(first, True), read_operand(second, True))
+
+
+def follows_its_framework(Tensor tensor not None):
+    """Whether it is ready on its framework's current stream, and not on one of its own."""
+    return tensor.fixed_stream is None
+
+
+def framework_of(array):
+    """The adapter whose stream and allocator serve this array."""
+    return (<Tensor>array).source if type(array) is Tensor else adapter_for(array)
+
+
+cdef inline object build(Tensor tensor, Adapter target, int label, Stream stream):
+    """Order the streams and make the target's array. The tensor is ours alone, and is used up."""
+    if tensor.storage is not None:
+        tensor.source.pin(tensor)
+    if on_cuda(tensor.dl.device) and stream is not _streams.UNORDERED:
+        tensor = ready_for_framework(tensor, target, stream, label == kDLCPU)
+    if listeners:
+        tracing.emit("share", f"{summary(tensor)} from {tensor.source.name} to {target.name}", byte_count(tensor))
+    tensor.dl.device.device_type = <DLDeviceType>label
+    if label == kDLCPU:
+        tensor.dl.device.device_id = 0
+        if target.immutable:
+            tensor.owner = lend_host_memory(tensor)
+    tensor.origin = None  # the consumer needs the memory, not the source's array and its autograd graph
+    return target.build(tensor)
+
+
+cdef object share(object array, Adapter target, object copy, object device, object stream, bint allow_readonly):
+    cdef Adapter source = adapter_for(array)
+    cdef int mode = copy_mode(copy)
+    cdef Device wanted = None if device is None else as_device(device)
+    cdef Stream consumer = None if stream is None else as_stream(stream)
+    cdef Accepts accepts = target.accepts
+    cdef Tensor tensor
+    cdef str reason = None
+    cdef int label = 0
+    if source is target and mode != ALWAYS and consumer is None:
+        if wanted is None or same_place(source.read(array, None).dl.device, wanted.dl):
+            return array
+    tensor = take(array, source, target if consumer is None and target.has_streams else consumer, wanted, &mode)
+    if accepts is not None:
+        if not has_dtype(accepts, tensor.dtype):
+            raise missing_dtype(tensor, target)
+        label = accepts.label(tensor.dl.device.device_type)
+        if label == 0 or wanted is not None:
+            label = label_for(tensor, target, wanted)
+        if label and not is_plain(accepts, tensor):
+            reason = accepts.objection(tensor, allow_readonly)
+        if label == kDLCPU and on_cuda(tensor.dl.device):
+            reason = reason or services["driver"].objection_to_host_access(tensor.dl.device.device_id)
+    if label == 0 and wanted is not None and not same_place(tensor.dl.device, wanted.dl):
+        reason = f"it is asked for on {wanted}"
+    if reason is not None or mode == ALWAYS:
+        target.check_consumable(tensor)
+        if mode == NEVER:
+            reason = f"{target.name} cannot share {summary(tensor)}: {reason}"
+            check_copyable(tensor, reason)
+            raise BufferError(f"{reason}; pass copy=None to allow a copy")
+        tensor = services["duplicate"](
+            tensor, reason or "copy=True", "cpu" if label == kDLCPU else wanted,
+            "C" if accepts is not None and accepts.strides == "row-major" else None,
+            target if target.has_streams else None, consumer if target.has_streams or accepts is None else None,
+        )
+        if accepts is not None:
+            if tensor.source is target and tensor.fixed_stream is None:
+                return tensor.origin
+            label = accepts.label(tensor.dl.device.device_type)
+    if accepts is None:
+        return as_handle(tensor, consumer)
+    if is_shared(tensor):
+        tensor = alias(tensor)
+    built = build(tensor, target, label, consumer)
+    recycle(tensor)
+    return built
+
+
+def from_dlpack(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
+    """A Tensor over any array, DLPack capsule, buffer, or object with an array interface."""
+    cdef int mode = NEVER
+    if copy is False and device is None and stream is None and not listeners:
+        return take(x, adapter_for(x), None, None, &mode)
+    return share(x, _lookup.TENSOR_ADAPTER, copy, device, stream, allow_readonly)
+
+
+def convert(x, /, framework=None, *, like=None, copy=False, device=None, stream=None, bint allow_readonly=False):
+    """The memory of `x` as an array of the named framework, or of the framework that `like` belongs to.
+
+    copy: False never copies, None copies only if it must, True always does.
+    device: None stays in place. Another device needs a copy.
+    stream: the stream to make the memory ready on. None is the consumer's current one; -1 orders nothing.
+    allow_readonly: a promise not to write, so that torch and CuPy may share read-only memory.
+    """
+    if (framework is None) == (like is None) or not (like is not None or isinstance(framework, str)):
+        raise TypeError("convert takes either a framework's name or like=, an array of that framework")
+    cdef Adapter target = adapter_named(framework) if like is None else adapter_for(like)
+    if target.accepts is None:
+        if like is None:
+            raise ValueError(f"{framework} is a producer only; dlbridge cannot make its arrays")
+        if type(like) is not Tensor and not services["is_operand"](like):
+            raise TypeError(f"like must be an array, not {type(like).__name__}")
+        target = _lookup.TENSOR_ADAPTER
+    return share(x, target, copy, device, stream, allow_readonly)

@@ -1,0 +1,118 @@
+"""Copies of whole tensors, on one device or between two."""
+
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from libc.stdint cimport uintptr_t
+from libc.string cimport memcpy
+from dlbridge._device cimport ANY_INDEX, as_device, device_from_dlpack, on_cuda, on_host, same_place
+from dlbridge._layout cimport Layout, is_dense
+from dlbridge._tensor cimport Source, Tensor, byte_count, stream_of, summary
+from dlbridge.dlpack cimport DLDevice, kDLCPU, kDLCUDA
+from dlbridge.gpu cimport _postponed
+from dlbridge.gpu._driver_table cimport (
+    Handle, Outside, check_status, cuda, enter_device, leave_device, step_back, step_outside_captures,
+)
+from dlbridge.gpu._ordering cimport empty_for_copy, keep_for_its_stream
+from dlbridge.gpu._postponed cimport catch_up
+from dlbridge.gpu._release cimport Block, hold
+from dlbridge.gpu._streams cimport Stream, block_host, capture_of, handle_of, order as order_streams, same_stream
+
+from dlbridge import registry, tracing
+from dlbridge.gpu import driver
+from dlbridge.strides import dense_strides
+
+cdef size_t SMALL_UPLOAD = 64 << 10  # in bytes; a private copy of this much costs less than a wait
+
+
+cdef DLDevice destination(Tensor tensor, object device) except *:
+    cdef DLDevice place = tensor.dl.device
+    if device is not None and not same_place(place, as_device(device).dl):
+        place = as_device(device).dl
+        if place.device_type != kDLCPU and place.device_type != kDLCUDA:
+            raise BufferError(f"dlbridge copies to the CPU and to CUDA devices, not to {as_device(device)}")
+    if not (on_host(tensor.dl.device) or on_cuda(tensor.dl.device)):
+        raise BufferError(f"dlbridge cannot copy memory on {tensor.device}; let its own framework move it")
+    if on_host(place):
+        return DLDevice(kDLCPU, 0)
+    if place.device_id == ANY_INDEX:
+        return DLDevice(kDLCUDA, driver.current_device())
+    leave_device(enter_device(place.device_id))  # so that a wrong index is refused here, not by a framework
+    return DLDevice(kDLCUDA, place.device_id)
+
+
+cdef Layout layout_of_copy(Tensor tensor, object order):
+    shape = tensor.shape
+    if order is None and is_dense(tensor.dl.ndim, tensor.dl.shape, tensor.dl.strides):
+        return Layout(shape, tensor.strides, tensor.dtype)
+    return Layout(shape, dense_strides(shape, range(len(shape))[::-1] if order == "F" else None), tensor.dtype)
+
+
+cdef int enqueue_memcpy(Tensor target, const void* source, Stream stream, int device_id) except -1:
+    cdef Handle handle = handle_of(stream)
+    cdef size_t nbytes = byte_count(target)
+    cdef int status
+    cdef Outside outside = step_outside_captures(device_id)
+    with nogil:
+        status = cuda.cuMemcpyAsync(target.dl.data, source, nbytes, handle)
+    step_back(outside)
+    return check_status(status, "cuMemcpyAsync")
+
+
+cdef int move_bytes(Tensor target, Tensor tensor) except -1:
+    """Copy between tensors of the same dense layout."""
+    cdef size_t nbytes = byte_count(tensor)
+    cdef int source_id = tensor.dl.device.device_id, target_id = target.dl.device.device_id
+    cdef Stream source = stream_of(tensor) if on_cuda(tensor.dl.device) else None
+    cdef Stream stream = stream_of(target) if on_cuda(target.dl.device) else None
+    if source is None and stream is None:
+        with nogil:
+            memcpy(target.dl.data, tensor.dl.data, nbytes)
+    elif source is None or stream is None:
+        stream, device_id = (stream, target_id) if source is None else (source, source_id)
+        if capture_of(stream, device_id):
+            raise BufferError("a copy between the host and the GPU cannot be captured in a graph; do it before")
+        # The driver may read host memory, pageable or not, only when the copy runs.
+        if source is None and nbytes <= SMALL_UPLOAD:
+            snapshot = PyBytes_FromStringAndSize(<char*>tensor.dl.data, nbytes)
+            enqueue_memcpy(target, PyBytes_AS_STRING(snapshot), stream, device_id)
+            hold(snapshot, Block(<uintptr_t>PyBytes_AS_STRING(snapshot), nbytes), stream, device_id)
+        else:
+            enqueue_memcpy(target, tensor.dl.data, stream, device_id)
+            block_host(stream, device_id, "a copy with host memory")
+    else:
+        order_streams(source, source_id, stream, target_id, "copy")
+        if source_id == target_id:
+            enqueue_memcpy(target, tensor.dl.data, stream, target_id)
+        else:
+            driver.copy_between_devices(
+                <uintptr_t>target.dl.data, target_id, <uintptr_t>tensor.dl.data, source_id, nbytes, handle_of(stream)
+            )
+        order_streams(stream, target_id, source, source_id, "copy")
+        if source_id != target_id or not same_stream(source, stream):
+            keep_for_its_stream(tensor)
+    return 0
+
+
+def duplicate(Tensor tensor not None, str reason, device=None, order=None, Source allocator=None, Stream stream=None):
+    """A writable, 256-byte aligned copy.
+
+    order: "C", "F", or None to keep the order of dense axes.
+    allocator, stream: whose CUDA memory to use and where it is to be ready; by default the tensor's own.
+    """
+    tensor.source.verify(tensor)
+    if _postponed.postponed:
+        catch_up()
+    cdef DLDevice place = destination(tensor, device)
+    cdef Layout layout = layout_of_copy(tensor, order)
+    cdef bint reorders = layout.strides != tensor.strides
+    if reorders and tensor.dtype.packed:
+        raise BufferError(f"{tensor.dtype} is packed below a byte, so it cannot be copied into another layout")
+    if reorders and not same_place(tensor.dl.device, place):
+        tensor, reorders = duplicate(tensor, "to be compact before it moves", None, order), False
+    cdef Tensor copy = empty_for_copy(tensor, layout, place, allocator, stream)
+    if reorders:
+        registry.services["ops"]["copy"](tensor, out=copy)
+    elif tensor.extent.size:
+        move_bytes(copy, tensor)
+    if tracing.listeners:
+        tracing.emit("copy", f"{summary(tensor)} to {device_from_dlpack(place)}", layout.nbytes, reason)
+    return copy

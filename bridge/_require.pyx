@@ -1,0 +1,88 @@
+# Built-in functions are called faster than Cython's own kind.
+# cython: binding=False, embedsignature=True, embedsignature.format=clinic
+"""`require`: from any array to a checked Tensor, for library authors."""
+
+from libc.stdint cimport uintptr_t
+from dlbridge._convert cimport ALWAYS, NEVER, as_handle, check_copyable, copy_mode, take
+from dlbridge._device cimport Device, as_device, same_place
+from dlbridge._dtype cimport as_dtype
+from dlbridge._layout cimport is_column_major
+from dlbridge._lookup cimport adapter_for
+from dlbridge._tensor cimport Tensor
+from dlbridge.gpu._streams cimport Stream, as_stream
+
+import numpy
+
+from dlbridge.registry import services
+
+
+cdef int check_dtype(Tensor tensor, object dtype) except -1:
+    if dtype is tensor.dtype.name:
+        return 0
+    if not isinstance(dtype, (tuple, list, set, frozenset)):
+        if as_dtype(dtype) is tensor.dtype:
+            return 0
+        dtype = (dtype,)
+    choices = [as_dtype(choice) for choice in dtype]
+    if tensor.dtype not in choices:
+        raise TypeError(f"expected dtype {' or '.join(map(str, choices))}, got {tensor.dtype}")
+    return 0
+
+
+cdef int check_shape(Tensor tensor, object shape) except -1:
+    cdef tuple extents = shape if type(shape) is tuple else tuple(shape if numpy.iterable(shape) else (shape,))
+    cdef bint matches = len(extents) == tensor.dl.ndim
+    cdef int axis
+    for axis in range(tensor.dl.ndim if matches else 0):
+        matches = matches and (extents[axis] is None or <Py_ssize_t>extents[axis] == tensor.dl.shape[axis])
+    if not matches:
+        raise ValueError(f"expected shape {extents}, got {tensor.shape}")
+    return 0
+
+
+cdef bint has_layout(Tensor tensor, object layout) except -1:
+    if layout == "C":
+        return tensor.extent.row_major
+    if layout == "F":
+        return is_column_major(tensor.dl.ndim, tensor.dl.shape, tensor.dl.strides)
+    raise ValueError(f"layout must be 'C', 'F' or None, not {layout!r}")
+
+
+def require(x, /, *, dtype=None, shape=None, device=None, layout=None, bint writable=False, copy=False,
+            stream=None):
+    """A Tensor over `x`, checked.
+
+    dtype: one dtype, or several to choose from. It is never converted.
+    shape: None in it stands for any extent.
+    device: "cuda" with no index stands for any GPU.
+    layout: "C" or "F" for compact row-major or column-major memory, aligned for its dtype.
+    writable: the caller will write to it.
+    copy: None lets a copy put the device, the layout or writability right; True always copies.
+    stream: as for `convert`.
+    """
+    cdef int mode = copy_mode(copy)
+    cdef Stream consumer = None if stream is None else as_stream(stream)
+    cdef Device wanted = None if device is None else as_device(device)
+    cdef Tensor tensor = take(x, adapter_for(x), consumer, wanted, &mode)
+    cdef str reason = None
+    if dtype is not None:
+        check_dtype(tensor, dtype)
+    if shape is not None:
+        check_shape(tensor, shape)
+    error = ValueError
+    if layout is not None and not has_layout(tensor, layout):
+        error, reason = BufferError, f"expected layout {layout!r}, got strides {tensor.strides}"
+    elif layout is not None and <uintptr_t>tensor.dl.data & (tensor.dtype.alignment - 1):
+        error, reason = BufferError, f"expected aligned {tensor.dtype}, got address {tensor.data_ptr:#x}"
+    elif wanted is not None and not same_place(tensor.dl.device, wanted.dl):
+        reason = f"expected device {wanted}, got {tensor.device}"
+    elif writable and tensor.readonly:
+        reason = f"expected writable memory, got read-only memory from {tensor.source.name}"
+    if reason is not None and mode == NEVER:
+        check_copyable(tensor, reason)
+        raise error(f"{reason}; pass copy=None to allow a copy")
+    if reason is not None or mode == ALWAYS:
+        tensor = services["duplicate"](tensor, reason or "copy=True", wanted, layout, None, consumer)
+    if writable:
+        tensor.source.mark_written(tensor)
+    return as_handle(tensor, consumer)

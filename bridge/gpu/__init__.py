@@ -1,0 +1,1 @@
+"""The CUDA driver, streams, release, and the policy that orders them."""

@@ -1,0 +1,190 @@
+"""CUDA streams: every way to spell one, and ordering one after another."""
+
+cimport cython
+from libc.stdint cimport int64_t, uint64_t
+from dlbridge.gpu._driver_table cimport (
+    CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, Handle, Outside, check_status, cuda, enter_device, leave_device, step_back,
+    step_outside_captures,
+)
+
+import operator
+
+from dlbridge import tracing
+
+cdef enum:
+    EVENT_DISABLE_TIMING = 2
+    BLOCKED_BY_CAPTURE = -1  # the legacy stream, while a blocking stream captures
+    # No stream lives in the first page, so a smaller number is a mistake that would crash the driver.
+    LOWEST_HANDLE = 4096
+
+cdef list listeners = tracing.listeners
+cdef dict idle_events = {}  # by device
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(8)
+cdef class Stream:
+    """A stream handle, together with whatever keeps it alive."""
+
+    @property
+    def handle(self):
+        return handle_of(self)
+
+    def __cuda_stream__(self):
+        return 0, 0 if self.raw == LEGACY_HANDLE else handle_of(self)
+
+    def __repr__(self):
+        if self.raw == LEGACY_HANDLE:
+            return "the default stream"
+        return "the per-thread stream" if self.raw == PER_THREAD_HANDLE else f"stream {self.raw:#x}"
+
+
+cdef Stream new_stream(Handle raw, object keeper):
+    if raw <= LEGACY_HANDLE:
+        return LEGACY
+    cdef Stream stream = Stream.__new__(Stream)
+    stream.raw = raw
+    stream.keeper = keeper
+    if raw == PER_THREAD_HANDLE:
+        stream.thread = PyThreadState_GetID(PyThreadState_Get())
+    return stream
+
+
+LEGACY = Stream.__new__(Stream)
+LEGACY.raw = LEGACY_HANDLE
+UNORDERED = Stream.__new__(Stream)
+
+
+cpdef Stream as_stream(object stream):
+    """Understand a handle, -1, or any framework's stream object. None stays None."""
+    if stream is None or type(stream) is Stream:
+        return <Stream>stream
+    if type(stream) is int:
+        handle = stream
+    elif hasattr(stream, "__cuda_stream__"):
+        described = stream.__cuda_stream__
+        handle = (described() if callable(described) else described)[1]
+    else:  # stream classes from before that protocol
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if isinstance(handle, bool) or not hasattr(handle, "__index__"):
+        raise TypeError(f"stream must be None, -1, a stream object or its integer handle, not {stream!r}")
+    handle = operator.index(handle)
+    if handle == -1:
+        return UNORDERED
+    if not (0 <= handle <= PER_THREAD_HANDLE or LOWEST_HANDLE <= handle < 1 << 63):
+        raise ValueError(f"{handle} is no stream handle; pass 1 (default), 2 (per-thread), -1 or a stream")
+    return new_stream(handle, stream)
+
+
+cpdef int64_t capture_of(Stream stream, int device_id) except -2:
+    """Zero for a stream that runs its work. Equal numbers for streams in the same graph capture."""
+    cdef int capturing = 0
+    cdef uint64_t capture = 0
+    cdef int pushed = enter_device(device_id)
+    cdef int status = cuda.cuStreamGetCaptureInfo_v2(handle_of(stream), &capturing, &capture, NULL, NULL, NULL)
+    leave_device(pushed)
+    if status == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
+        return BLOCKED_BY_CAPTURE
+    check_status(status, "cuStreamGetCaptureInfo")
+    return <int64_t>(capture & 0x3FFFFFFFFFFFFFFF) + 1 if capturing else 0
+
+
+cdef Handle record_event(Stream stream, int device_id) except 0:
+    """Mark the work queued so far. The event goes back through recycle_event()."""
+    cdef Handle event = 0, handle = handle_of(stream)
+    cdef int status, pushed = enter_device(device_id)
+    try:
+        idle = idle_events.get(device_id)
+        if idle:
+            event = (<list>idle).pop()
+        else:
+            check_status(cuda.cuEventCreate(&event, EVENT_DISABLE_TIMING), "cuEventCreate")
+        with nogil:
+            status = cuda.cuEventRecord(event, handle)
+    finally:
+        leave_device(pushed)
+    if status:
+        recycle_event(event, device_id)
+        check_status(status, "cuEventRecord")
+    return event
+
+
+cdef int recycle_event(Handle event, int device_id) except -1:
+    (<list>idle_events.setdefault(device_id, [])).append(event)
+    return 0
+
+
+cdef int follow_event(Handle event, Stream first, int first_device, Stream then, int then_device, str reason) except -1:
+    """Make `then` wait for an event of `first`."""
+    cdef Handle handle = handle_of(then)
+    cdef int status, pushed = enter_device(then_device)
+    with nogil:
+        status = cuda.cuStreamWaitEvent(handle, event, 0)
+    leave_device(pushed)
+    check_status(status, "cuStreamWaitEvent")
+    if listeners:
+        tracing.emit("wait", f"{then} waits for {first} on cuda:{first_device}", 0, reason)
+    return 0
+
+
+cdef int wait_for_event(Handle event, int device_id, str reason) except -1:
+    """Block the host. The event must have been recorded outside any capture."""
+    cdef int status
+    cdef Outside outside = step_outside_captures(device_id)
+    with nogil:
+        status = cuda.cuEventSynchronize(event)
+    step_back(outside)
+    check_status(status, "cuEventSynchronize")
+    if listeners:
+        tracing.emit("wait", f"the host waits for an event on cuda:{device_id}", 0, reason)
+    return 0
+
+
+cpdef bint order(Stream first, int first_device, Stream then, int then_device, str reason) except -1:
+    """Make `then` wait for what is queued on `first`. False, with no wait, across a capture's boundary."""
+    if first_device == then_device and same_stream(first, then):
+        return True
+    cdef int64_t capture = capture_of(first, first_device)
+    if capture == BLOCKED_BY_CAPTURE or capture != capture_of(then, then_device):
+        return False
+    cdef Handle event = record_event(first, first_device)
+    try:
+        follow_event(event, first, first_device, then, then_device, reason)
+    finally:
+        recycle_event(event, first_device)  # a wait takes the event as it stands
+    return True
+
+
+cdef int check_can_follow(Stream first, int first_device, Stream then, int then_device) except -1:
+    """Memory may enter a graph capture, as the caller finishes outside work before a replay, but not leave."""
+    if first_device == then_device and same_stream(first, then):
+        return 0
+    cdef int64_t source = capture_of(first, first_device), target = capture_of(then, then_device)
+    if source != target and (source > 0 or target <= 0):
+        raise BufferError(
+            f"cannot hand memory from {first} to {then} across the boundary of a graph capture; "
+            "put both frameworks on the capturing stream with dlbridge.shared_stream()"
+        )
+    return 0
+
+
+cdef int make_ready(Stream producer, Stream consumer, int device_id) except -1:
+    if not order(producer, device_id, consumer, device_id, "hand-over"):
+        check_can_follow(producer, device_id, consumer, device_id)
+    return 0
+
+
+cpdef int block_host(Stream stream, int device_id, str reason) except -1:
+    if capture_of(stream, device_id):
+        raise BufferError(f"the host cannot wait for {stream} during graph capture ({reason}); do it outside")
+    cdef Handle handle = handle_of(stream)
+    cdef int status
+    cdef Outside outside = step_outside_captures(device_id)
+    with nogil:
+        status = cuda.cuStreamSynchronize(handle)
+    step_back(outside)
+    check_status(status, "cuStreamSynchronize")
+    if listeners:
+        tracing.emit("wait", f"the host waits for {stream} on cuda:{device_id}", 0, reason)
+    return 0

@@ -1,0 +1,34 @@
+# Built-in functions are called faster than Cython's own kind.
+# cython: binding=False, embedsignature=True, embedsignature.format=clinic
+"""`convert`, for each built-in framework."""
+
+from dlbridge._convert cimport share
+from dlbridge._lookup cimport builtin_adapter
+
+cdef enum:
+    TORCH, CUPY, NUMPY, JAX, TENSORFLOW
+
+
+def to_torch(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
+    """The memory of `x` as a torch tensor. The keywords are those of `convert`."""
+    return share(x, builtin_adapter(TORCH, "torch"), copy, device, stream, allow_readonly)
+
+
+def to_cupy(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
+    """The memory of `x` as a CuPy array. The keywords are those of `convert`."""
+    return share(x, builtin_adapter(CUPY, "cupy"), copy, device, stream, allow_readonly)
+
+
+def to_numpy(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
+    """The memory of `x` as a NumPy array. The keywords are those of `convert`."""
+    return share(x, builtin_adapter(NUMPY, "numpy"), copy, device, stream, allow_readonly)
+
+
+def to_jax(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
+    """The memory of `x` as a JAX array. The keywords are those of `convert`."""
+    return share(x, builtin_adapter(JAX, "jax"), copy, device, stream, allow_readonly)
+
+
+def to_tensorflow(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
+    """The memory of `x` as a TensorFlow tensor. The keywords are those of `convert`."""
+    return share(x, builtin_adapter(TENSORFLOW, "tensorflow"), copy, device, stream, allow_readonly)

@@ -1,0 +1,1 @@
+"""JAX: its adapter, and what lending it GPU memory takes."""

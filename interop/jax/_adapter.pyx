@@ -1,0 +1,184 @@
+"""JAX. Its arrays are immutable, and its work runs on streams that it does not show."""
+
+cimport cython
+from dlbridge._adapter cimport Adapter
+from dlbridge._tensor cimport Tensor, alias, stream_of
+from dlbridge.dlpack cimport kDLCUDA
+from dlbridge.gpu cimport _postponed
+from dlbridge.gpu._ordering cimport lend_memory
+from dlbridge.gpu._postponed cimport catch_up
+from dlbridge.gpu._streams cimport Stream, make_ready
+
+import functools
+import operator
+
+import jax
+import numpy as np
+
+from dlbridge._accepts import FLOAT8_NAMES, STANDARD_DTYPES, Accepts
+from dlbridge._device import as_device
+from dlbridge.interop.jax import gpu
+
+ACCEPTS = Accepts(
+    dtypes=(*STANDARD_DTYPES, "bfloat16", *FLOAT8_NAMES),
+    devices={"cpu": "cpu", "cuda_host": "cpu", "cuda": "cuda", "cuda_managed": "cuda"},
+    strides="dense",
+    alignment=64,
+    read_only=True,
+)
+_NEED_X64 = frozenset(("int64", "uint64", "float64", "complex128"))
+_DEFAULT_STREAM = 1
+
+
+@functools.cache
+def _placement(device):
+    """JAX's device, and the stream on which it waits for memory from outside."""
+    try:
+        found = next(
+            candidate
+            for candidate in jax.local_devices(backend=device.type)
+            if device.type == "cpu" or candidate.local_hardware_id == device.index
+        )
+    except (RuntimeError, StopIteration):
+        raise BufferError(
+            f"JAX has no device {device}; install its CUDA plugin, or pass device='cpu' and copy=None"
+        ) from None
+    return found, None if device.type == "cpu" else found.get_stream_for_external_ready_events()
+
+
+class _Offer:
+    """One capsule, in the form that JAX's public import takes."""
+
+    def __init__(self, capsule, device):
+        self._capsule = capsule
+        self._device = (1, 0) if device.platform == "cpu" else (2, device.local_hardware_id)
+
+    def __dlpack__(self, **_):
+        return self._capsule
+
+    def __dlpack_device__(self):
+        return self._device
+
+
+def _has_cuda():
+    try:
+        return bool(jax.local_devices(backend="cuda"))
+    except RuntimeError:
+        return False
+
+
+def _public_export(array, stream):
+    return array.__dlpack__(stream=stream)
+
+
+def _public_import(capsule, device, stream, copy):
+    return jax.dlpack.from_dlpack(_Offer(capsule, device), copy=copy)
+
+
+def _entry_points():
+    """The compiled functions behind JAX's export and import if they work, else the public ones."""
+    try:
+        from jaxlib import _jax
+
+        export, import_ = _jax.buffer_to_dlpack_managed_tensor, _jax.dlpack_managed_tensor_to_buffer
+        cpu = jax.local_devices(backend="cpu")[0]
+        probe = import_(np.arange(3, dtype=np.int32).__dlpack__(), cpu, None, None)
+        offer = _Offer(export(probe, None), cpu)
+        if np.from_dlpack(offer).tolist() == [0, 1, 2]:
+            return export, import_
+    except (ImportError, AttributeError, TypeError, RuntimeError):
+        pass
+    return _public_export, _public_import
+
+
+def _explain(array, error):
+    if isinstance(array, jax.core.Tracer):
+        return BufferError("a traced JAX value has no memory; call dlbridge outside jit and grad")
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return BufferError("a JAX random key is not an array of numbers; pass jax.random.key_data(key)")
+    return BufferError(f"JAX cannot share this array: {error}")
+
+
+cdef bint is_sharded(object array) except -1:
+    return not (isinstance(array, jax.core.Tracer) or array.is_deleted() or array.is_fully_replicated)
+
+
+@cython.final
+cdef class JaxAdapter(Adapter):
+    cdef object _export, _import
+    cdef bint _has_cuda, _cpu_only
+
+    def __init__(self):
+        Adapter.__init__(self, "jax", ACCEPTS, immutable=True)
+        self._export, self._import = _entry_points()
+        self._has_cuda = _has_cuda()
+        self._cpu_only = jax.default_backend() == "cpu" and not self._has_cuda
+
+    def owns(self, cls):
+        return issubclass(cls, jax.Array | jax.core.Tracer)
+
+    cpdef Tensor read(self, object array, object consumer):
+        try:
+            if array.is_deleted():  # first, as platform() would crash on it
+                raise BufferError("this JAX array was deleted or donated, so it has no memory")
+            platform = "cpu" if self._cpu_only else array.platform()
+            if platform == "cpu":
+                try:
+                    return self.from_buffer(array)  # half the cost of DLPack
+                except BufferError:
+                    pass  # it has no buffer for bfloat16 and the like, or on several devices
+            if array.is_fully_replicated:
+                # Exporting the array itself, not its shard, would make a later delete() abort the process.
+                shard = array.addressable_data(0)
+                # Given a stream, JAX makes it wait for the array. Given none, the host waits.
+                on_gpu = self._has_cuda and platform == "gpu" and shard.sharding.memory_kind == "device"
+                return self.adopt(self._export(shard, _DEFAULT_STREAM if on_gpu else None))
+        except (RuntimeError, TypeError, ValueError, AttributeError) as error:
+            raise _explain(array, error) from None
+        raise BufferError("this JAX array is sharded over several devices; pass copy=None to gather it")
+
+    cpdef object materialize(self, object array):
+        if not is_sharded(array):
+            return None
+        return jax.device_put(array, min(array.devices(), key=operator.attrgetter("id")))
+
+    cdef int check_operand(self, object array) except -1:
+        if is_sharded(array):
+            raise BufferError(
+                f"this JAX array is sharded over {len(array.sharding.device_set)} devices, and an op runs on one; "
+                "gather it first with jax.device_put(x, jax.local_devices()[0]), "
+                "or call the op on the .data of each of x.addressable_shards"
+            ) from None
+        return 0
+
+    cpdef object current_stream(self, int device_id):
+        return _placement(as_device(device_id))[1]
+
+    cdef Tensor borrow(self, Tensor tensor):
+        """JAX waits for the memory on one stream, and reads it on another."""
+        cdef int device_id = tensor.dl.device.device_id
+        cdef Stream producer = stream_of(tensor)
+        if _postponed.postponed:
+            catch_up()
+        make_ready(producer, self.stream_on(device_id), device_id)
+        cdef Stream reader = gpu.compute_stream(_placement(as_device(device_id))[0])
+        cdef Tensor lent = alias(tensor)
+        lent.owner = lend_memory(tensor, producer, reader)
+        return lent
+
+    def check_consumable(self, tensor):
+        if tensor.dtype.name in _NEED_X64 and not jax.config.jax_enable_x64:
+            raise BufferError(
+                f"JAX would narrow {tensor.dtype} to 32 bits; "
+                "call jax.config.update('jax_enable_x64', True), or convert the dtype first "
+                "(an op returns a Tensor if its first operand is one)"
+            )
+
+    cpdef object build(self, Tensor tensor):
+        if tensor.dtype.itemsize >= 8:
+            self.check_consumable(tensor)
+        device, stream = _placement(tensor.device)
+        array = self._import(self.capsule(tensor), device, stream, False)
+        if tensor.dl.device.device_type == kDLCUDA:
+            gpu.refuse_donation(array, self._export, stream)
+        return array

@@ -1,0 +1,1 @@
+"""TensorFlow: its adapter, and its GPUs."""

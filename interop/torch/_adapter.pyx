@@ -1,0 +1,247 @@
+"""PyTorch: its C exchange API where it has one, and checks for the state that an export leaves out."""
+
+cimport cython
+from cpython.ref cimport Py_DECREF
+from dlbridge._accepts cimport Accepts
+from dlbridge._adapter cimport Adapter, ExchangeAdapter, find_exchange_api
+from dlbridge._attributes cimport call_method, read_attribute
+from dlbridge._capsule cimport adopt_capsule, export_capsule, export_versioned
+from dlbridge._device cimport on_host
+from dlbridge._layout cimport Layout
+from dlbridge._lease cimport Lease
+from dlbridge._tensor cimport Source, Tensor, summary, tensor_from_dlpack, tensor_from_managed
+from dlbridge.dlpack cimport DLDevice, DLTensor, kDLComplex, kDLCPU, kDLCUDA, kDLInt, kDLUInt
+from dlbridge.gpu._streams cimport Stream, as_stream
+from dlbridge.interop.torch._pool cimport note_loan, record_stream
+from dlbridge.interop.torch._storage cimport attach_storage, is_in_place, lease, note_lender
+
+cdef extern from *:
+    """
+    static inline PyObject *ask(PyObject *function) {
+      if (PyCFunction_CheckExact(function) && PyCFunction_GET_FLAGS(function) == METH_NOARGS)
+        return PyCFunction_GET_FUNCTION(function)(PyCFunction_GET_SELF(function), NULL);
+      return PyObject_CallNoArgs(function);
+    }
+    """
+    object ask(object function)  # function(), without the interpreter's checks around a C call
+
+import torch
+from torch.autograd import forward_ad
+
+from dlbridge import registry
+from dlbridge._accepts import FLOAT8_NAMES, STANDARD_DTYPES
+from dlbridge.interop.torch import checks
+
+cdef dict DTYPES = {
+    name: getattr(torch, name)
+    for name in (*STANDARD_DTYPES, "bfloat16", "complex32", *FLOAT8_NAMES, "float4_e2m1fn_x2")
+    if hasattr(torch, name)
+}
+ACCEPTS = Accepts(
+    dtypes=DTYPES,
+    devices={"cpu": "cpu", "cuda_host": "cpu", "cuda": "cuda", "cuda_managed": "cuda"},
+    strides="non-negative",
+)
+
+cdef object TorchTensor = torch.Tensor, Parameter = torch.nn.Parameter
+cdef object is_neg = TorchTensor.is_neg, is_conj = TorchTensor.is_conj
+cdef object untyped_storage = TorchTensor.untyped_storage, dtype_of = TorchTensor.dtype
+cdef object INT8 = torch.int8, UINT8 = torch.uint8
+cdef object is_jit_tracing, count_dispatch_modes
+cdef dict dispatch_state
+is_jit_tracing, count_dispatch_modes, dispatch_state = checks.tracer_queries()
+cdef object is_grad_enabled = torch.is_grad_enabled
+cdef object requires_grad = TorchTensor.requires_grad
+cdef dict forward_ad_state = forward_ad.__dict__
+cdef object NO_LEVEL = -1, NO_MODES = 0
+
+
+cdef inline bint in_dual_level() except -1:
+    level = forward_ad_state.get("_current_level")
+    return level is not NO_LEVEL and level != NO_LEVEL
+
+
+cdef inline bint may_be_traced() except -1:
+    return (
+        ask(count_dispatch_modes) is not NO_MODES
+        or dispatch_state.get("_is_in_torch_dispatch_mode") is not False
+        or ask(is_jit_tracing) is not False
+    )
+
+
+cdef inline bint is_narrow_integer(object array, Tensor tensor) except -1:
+    """torch exports int1 to uint7 as if they were whole bytes."""
+    if tensor.dl.dtype.bits != 8 or tensor.dl.dtype.code not in (kDLInt, kDLUInt):
+        return False
+    dtype = read_attribute(dtype_of, array)
+    return dtype is not UINT8 and dtype is not INT8
+
+
+cdef object moved(Tensor tensor):
+    return BufferError(
+        f"torch has moved or freed the memory of this Tensor ({summary(tensor)}), as resize_() does; "
+        "call from_dlpack on the torch tensor again"
+    )
+
+
+@cython.final
+cdef class TorchAdapter(ExchangeAdapter):
+    cdef object empty_strided, empty_on_cpu, empty_on_current_gpu, current_gpu, bump_versions
+    cdef int gpu_count  # 0 until torch has started CUDA for us
+
+    def __init__(self):
+        Adapter.__init__(self, "torch", ACCEPTS, has_streams=True)
+        self.has_storage = True
+        self.api = find_exchange_api(TorchTensor)
+        if self.api != NULL and self.api.dltensor_from_py_object_no_sync == NULL:
+            self.api = NULL
+        self.empty_strided = torch.empty_strided
+        self.empty_on_cpu, self.empty_on_current_gpu, self.current_gpu = checks.private_allocators()
+        self.bump_versions = checks.version_bumper()
+
+    def owns(self, cls):
+        return issubclass(cls, TorchTensor | torch.fx.Proxy)
+
+    cpdef Tensor read(self, object array, object consumer):
+        cdef Tensor tensor
+        cdef bint subclass = type(array) is not TorchTensor and type(array) is not Parameter
+        cdef bint intact
+        if may_be_traced():
+            checks.check_not_traced()
+        if subclass:
+            checks.check_subclass(array)
+        try:
+            tensor = self.describe(array)
+            intact = attach_storage(tensor)
+        except Exception as error:
+            raise checks.explain(array, error) from None
+        if call_method(is_neg, array) or (tensor.dtype.dl.code == kDLComplex and call_method(is_conj, array)):
+            raise BufferError(
+                "this tensor is lazily negated or conjugated, so its memory holds other values; "
+                "pass copy=None, or call .resolve_conj().resolve_neg()"
+            )
+        if not intact:
+            raise BufferError(
+                f"the storage of this tensor ({summary(tensor)}) was freed or shrunk; resize it back, and refill it"
+            )
+        if is_narrow_integer(array, tensor):
+            raise BufferError(
+                f"torch defines no values for {array.dtype}; pass x.view(torch.uint8) for its bytes"
+            )
+        if in_dual_level():
+            checks.check_not_dual(array)
+        if subclass:
+            checks.check_export_hook(array, tensor)
+        if read_attribute(requires_grad, array):
+            tensor.needs_gradient = is_grad_enabled()
+        return tensor
+
+    cdef Tensor describe(self, object array):
+        """Valid while the array is left alone; retain() makes it last."""
+        cdef DLTensor borrowed
+        cdef Tensor tensor
+        if self.api == NULL:
+            tensor = tensor_from_managed(self, adopt_capsule(torch.utils.dlpack.to_dlpack(array.detach())))
+        else:
+            self.api.dltensor_from_py_object_no_sync(<void*>array, &borrowed)
+            tensor = tensor_from_dlpack(self, array, &borrowed, 0)
+        tensor.origin = array
+        return tensor
+
+    cpdef object materialize(self, object array):
+        if isinstance(array, TorchTensor) and array.layout == torch.strided and (array.is_neg() or array.is_conj()):
+            return array.resolve_conj().resolve_neg()
+        return None
+
+    cpdef object build(self, Tensor tensor):
+        cdef void* built = NULL
+        cdef bint returning = type(tensor.owner) is Lease
+        if returning and type((<Lease>tensor.owner).owner) is Lease:
+            tensor.owner = (<Lease>tensor.owner).owner
+        if self.api == NULL:
+            array = torch.from_dlpack(export_capsule(&tensor.dl, 0, tensor.owner, False))
+        else:
+            self.api.managed_tensor_to_py_object_no_sync(export_versioned(&tensor.dl, 0, tensor.owner), &built)
+            array = <object>built
+            Py_DECREF(array)  # the table's reference
+        if returning and tensor.extent.size:
+            note_lender(call_method(untyped_storage, array), on_host(tensor.dl.device), <Lease>tensor.owner)
+        note_loan(array, tensor)
+        return array
+
+    def using_stream(self, stream, device_id):
+        _, handle = stream.__cuda_stream__()
+        own = torch.cuda.ExternalStream(handle, device_id) if handle else torch.cuda.default_stream(device_id)
+        return torch.cuda.stream(own)
+
+    def multiplies(self, dtype):
+        return torch.cuda.is_initialized() or torch.cuda.is_available()
+
+    def matmul(self, first, second, out=None):
+        if out is not None:  # which autocast leaves alone
+            return torch.matmul(first, second, out=out)
+        if not torch.is_autocast_enabled():
+            return torch.matmul(first, second)
+        with torch.autocast("cuda", enabled=False):
+            return torch.matmul(first, second)
+
+    def record(self, derivative, operands, device):
+        return registry.services["autograd"].record(derivative, operands, device)
+
+    def permute_dims(self, array, axes):
+        return array.permute(axes)
+
+    def broadcast_to(self, array, shape):
+        return array.broadcast_to(shape)
+
+    cpdef int mark_written(self, Tensor tensor) except -1:
+        if tensor.origin is not None:
+            self.bump_versions((tensor.origin,))
+        return 0
+
+    cdef Stream stream_on(self, int device_id):
+        if self.api == NULL:
+            return as_stream(torch.cuda.current_stream(device_id))
+        return ExchangeAdapter.stream_on(self, device_id)
+
+    cdef bint tell_pool(self, Tensor tensor, Stream stream) except -1:
+        return record_stream(tensor, stream)
+
+    cdef int keep_storage(self, Tensor tensor) except -1:
+        tensor.owner = tensor.storage = call_method(untyped_storage, tensor.origin)
+        return 0
+
+    cdef int verify(self, Tensor tensor) except -1:
+        if tensor.extent.size and tensor.storage is not None and not is_in_place(tensor):
+            raise moved(tensor)
+        return 0
+
+    cdef int pin(self, Tensor tensor) except -1:
+        if tensor.extent.size and tensor.storage is not None and not lease(tensor):
+            raise moved(tensor)
+        return 0
+
+    cdef bint is_current(self, int device_id) except -1:
+        """Whether the private allocator would use this GPU."""
+        if self.gpu_count == 1:
+            return device_id == 0
+        if self.current_gpu is None:
+            return False
+        cdef int current = self.current_gpu()
+        if self.gpu_count == 0:
+            self.gpu_count = torch.cuda.device_count()
+        return current == device_id
+
+    cdef Tensor empty(self, Layout layout, DLDevice device, Stream stream):
+        dtype = DTYPES.get(layout.dtype.name)
+        cdef int label = self.accepts.label(device.device_type)
+        if dtype is None or label == 0:
+            return Source.empty(self, layout, device, stream)
+        if label == kDLCPU and self.empty_on_cpu is not None:
+            array = self.empty_on_cpu(layout.shape, layout.strides, dtype)
+        elif label == kDLCUDA and self.is_current(device.device_id):
+            array = self.empty_on_current_gpu(layout.shape, layout.strides, dtype)
+        else:
+            place = torch.device("cpu") if label == kDLCPU else torch.device("cuda", device.device_id)
+            array = self.empty_strided(layout.shape, layout.strides, dtype=dtype, device=place)
+        return self.describe(array)

@@ -1,0 +1,99 @@
+"""An op's call as a node of torch's autograd graph."""
+
+cimport cython
+from dlbridge._attributes cimport call_method, read_attribute
+
+import torch
+
+from dlbridge.interop._shortcuts import to_torch
+from dlbridge.interop.torch.autograd import dense
+
+cdef object TorchTensor = torch.Tensor, STRIDED = torch.strided
+cdef object layout_of = TorchTensor.layout, is_zero_tensor = TorchTensor._is_zerotensor
+
+
+@cython.final
+cdef class Binding:
+    """What a call needs of a Derivative, read once."""
+
+    cdef object forward, pullback
+    cdef tuple arrays, saved_arrays, saved_numbers, constant_outputs
+    cdef Py_ssize_t result_count
+    cdef bint returns_tuple
+
+    def __cinit__(self, derivative):
+        self.forward, self.pullback, self.arrays = derivative.forward, derivative.pullback, derivative.arrays
+        self.saved_arrays, self.saved_numbers = derivative.saved_arrays, derivative.saved_numbers
+        self.constant_outputs = tuple([number for number, has in enumerate(derivative.differentiable) if not has])
+        self.result_count, self.returns_tuple = derivative.result_count, derivative.returns_tuple
+
+
+class DlbridgeOp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, Binding binding, *operands):
+        returned = binding.forward(operands)
+        cdef tuple outputs = returned if type(returned) is tuple else (returned,)
+        cdef tuple values = operands + outputs
+        if binding.saved_arrays:
+            ctx.save_for_backward(*[values[position] for position in binding.saved_arrays])
+        ctx.call = binding, [values[position] for position in binding.saved_numbers]
+        if len(outputs) > 1:
+            ctx.set_materialize_grads(False)
+        if binding.constant_outputs:
+            ctx.mark_non_differentiable(*[outputs[number] for number in binding.constant_outputs])
+        return returned
+
+    @staticmethod
+    def backward(ctx, *grads):
+        cdef Binding binding
+        cdef list seeds = [], seeded = []
+        binding, numbers = ctx.call
+        for grad in grads:
+            seeded.append(grad is not None)
+            if grad is not None:
+                seeds.append(grad if is_dense(grad) else dense(grad))
+        op, gradients = binding.pullback(tuple(seeded))
+        if op is not None:  # with create_graph=True it is recorded like any other
+            seeds += op((*seeds, *ctx.saved_tensors, *numbers))
+        return None, *[None if position is None else seeds[position] for position in gradients]
+
+
+cdef inline bint is_dense(object grad) except -1:
+    return (
+        type(grad) is TorchTensor
+        and read_attribute(layout_of, grad) is STRIDED
+        and not call_method(is_zero_tensor, grad)
+    )
+
+
+# Function.apply is Python that prepares for torch.func's transforms, and then calls its compiled base.
+cdef object public_apply = DlbridgeOp.apply
+cdef object compiled_apply = super(torch.autograd.Function, DlbridgeOp).apply
+cdef object is_transformed = getattr(torch._C, "_are_functorch_transforms_active", None)
+
+
+def record(derivative, tuple operands, device):
+    """`device` is where the op runs, if some operand is elsewhere."""
+    cdef Binding binding = derivative.binding
+    if binding is None:
+        binding = derivative.binding = Binding(derivative)
+    cdef list arguments = [binding, *operands]
+    cdef Py_ssize_t position
+    for position in binding.arrays:
+        if device is not None or not isinstance(operands[position], TorchTensor):
+            arguments[position + 1] = as_argument(binding, position, operands[position], device)
+    returned = (public_apply if is_transformed is None or is_transformed() else compiled_apply)(*arguments)
+    if type(returned) is not tuple:
+        return returned
+    return returned[:binding.result_count] if binding.returns_tuple else returned[0]
+
+
+cdef object as_argument(Binding binding, Py_ssize_t position, object array, object device):
+    if not isinstance(array, TorchTensor):
+        if position in binding.saved_arrays:  # torch notices writes to its own tensors only
+            array = to_torch(array, copy=True)
+        elif position == binding.arrays[0] or device is not None:  # the first decides the results' framework
+            array = to_torch(array, copy=None, allow_readonly=True)
+    if device is None:
+        return array
+    return array.to(f"cuda:{device.index}" if device.type in ("cuda", "cuda_managed") else "cpu")
