@@ -15,6 +15,7 @@ from dlbridge.benchmarks import libraries
 
 # TensorFlow's own import takes memory that is less aligned than this, and then aborts the process.
 _ALIGNMENT = 64
+PADDING_LABEL = -100
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Operand:
     axes: tuple[int, ...] | None = None  # view it with its axes in this order
     skip_first_column: bool = False  # view it with misaligned rows that have gaps between them
     classes: int | None = None  # fill it with labels below this
+    padded: bool = False  # make every fourth label PADDING_LABEL
+    positive: bool = False  # fill it with values around 1, not around 0
     requires_grad: bool = False
 
 
@@ -53,17 +56,22 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 @functools.lru_cache(maxsize=6)
-def _random(count: int, dtype: str, seed: int) -> NDArray[Any]:
+def _random(count: int, dtype: str, seed: int, positive: bool) -> NDArray[Any]:
     values = np.random.default_rng(seed).random(count, np.float32)
-    values -= 0.5
+    if dtype == "bool":
+        return values < 0.75
+    values += 0.5 if positive else -0.5
     return values.astype(numpy_dtype(dtype), copy=False)
 
 
 def contents(operand: Operand, seed: int) -> NDArray[Any]:
     """What the operand's allocation is to hold. Not to be written to."""
     if operand.classes:
-        return np.random.default_rng(seed).integers(operand.classes, size=operand.shape)
-    return _random(math.prod(operand.shape), operand.dtype, seed).reshape(operand.shape)
+        labels = np.random.default_rng(seed).integers(operand.classes, size=operand.shape)
+        if operand.padded:
+            labels[::4] = PADDING_LABEL
+        return labels
+    return _random(math.prod(operand.shape), operand.dtype, seed, operand.positive).reshape(operand.shape)
 
 
 def view(allocation: Any, operand: Operand) -> Any:

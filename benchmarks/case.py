@@ -40,6 +40,8 @@ class Case:
     clock: Clock = "host"
     memory_bound: bool = False  # bandwidth is a fair measure of it
     fresh: bool = False  # each call gets arrays that no route has seen
+    updated: tuple[str, ...] = ()  # operands that are changed in place, and are the results
+    cold: bool = False  # the first call is what is timed, in a new process with empty caches
     quick: bool = False  # part of --quick
     also_needs: tuple[str, ...] = ()  # frameworks, beyond those that hold the operands
     helpers: Mapping[str, Any] = field(default_factory=dict)

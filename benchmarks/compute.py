@@ -21,6 +21,12 @@ def peers(options: Options, device: str) -> list[str]:
     return frameworks(options, device)[: 1 if device == "cpu" else None]
 
 
+def torch_compile(function: str, call: str) -> Route:
+    """Specialised to each row's shapes, which is its fastest form. `call` knows it as `function`."""
+    setup = f"torch.compiler.reset(); function = torch.compile({function}, fullgraph=True, dynamic=False)"
+    return Route("torch.compile", call, setup=setup, operands_in="torch")
+
+
 def case(
     work: Work,
     operands: Mapping[str, Operand],

@@ -1,10 +1,10 @@
-"""Five elementwise ops as one function."""
+"""Fused functions: five elementwise ops, and then whole layers."""
 
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from dlbridge.benchmarks import compute
+from dlbridge.benchmarks import compute, layer_cases
 from dlbridge.benchmarks.arrays import matrix
 from dlbridge.benchmarks.case import Case, Route, ours
 from dlbridge.benchmarks.options import Options
@@ -12,13 +12,7 @@ from dlbridge.benchmarks.results import Work
 
 _CALL = "function(x, y, z)"
 _CUPY_FUSE = Route("cupy.fuse", _CALL, setup="function = cupy.fuse(five_ops)", operands_in="cupy")
-# Specialised to each row's shapes, which is its fastest form.
-_TORCH_COMPILE = Route(
-    "torch.compile",
-    _CALL,
-    setup="torch.compiler.reset(); function = torch.compile(five_ops, fullgraph=True, dynamic=False)",
-    operands_in="torch",
-)
+_TORCH_COMPILE = compute.torch_compile("five_ops", _CALL)
 
 
 def five_ops(x: Any, y: Any, z: Any) -> Any:
@@ -46,6 +40,7 @@ def cases(options: Options, device: str, dtype: str) -> Iterator[Case]:
             )
         if "torch" in peers:
             yield _with_gradient(device, dtype, size)
+    yield from layer_cases.cases(options, device, dtype)
 
 
 def _with_gradient(device: str, dtype: str, size: int) -> Case:

@@ -20,6 +20,9 @@ ALIASES = {
     "cuda_core": "cuda.core.utils",
     "cuda_driver": "cuda.bindings.driver",
     "pickle": "pickle",
+    "scipy_special": "scipy.special",
+    "cupyx": "cupyx",
+    "cupyx_special": "cupyx.scipy.special",
 }
 # Frameworks with eager ops on each device, the usual holder of operands first.
 COMPUTE_FRAMEWORKS = {"cpu": ("numpy", "torch"), "cuda": ("torch", "cupy")}
@@ -36,6 +39,10 @@ def configure() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     os.environ.setdefault("JAX_ENABLE_X64", "1")  # or JAX narrows float64
+
+
+def alias_of(module: str) -> str:
+    return next(alias for alias, name in ALIASES.items() if name == module)
 
 
 def is_installed(module: str) -> bool:

@@ -27,13 +27,25 @@ def measure(case: Case, effort: Effort) -> Row:
         with case.context():
             return _measure(case, effort)
     except Exception as error:
-        return Row(case.work, _untimed(case.routes[0], "failed", describe(error)), [])
+        return Row(case.work, untimed(case.routes[0], "failed", describe(error)), [])
 
 
-def _measure(case: Case, effort: Effort) -> Row:
+def call_once(case: Case, route: Route) -> Measurement:
+    """The route's first call, checked and timed."""
+    contents = _contents(case)
+    with case.context():
+        return _try_route(case, route, contents, Answer(case, contents))[0]
+
+
+def _contents(case: Case) -> dict[str, NDArray[Any]]:
     contents = {name: arrays.contents(case.operands[name], seed) for seed, name in enumerate(case.operands)}
     if "out" in contents:
         contents["out"] = np.full_like(contents["out"], np.nan)
+    return contents
+
+
+def _measure(case: Case, effort: Effort) -> Row:
+    contents = _contents(case)
     answer = Answer(case, contents)
     trials = [_try_route(case, route, contents, answer) for route in case.routes]
     timing.interleave([watch for _, watch in trials if watch], effort)
@@ -41,7 +53,7 @@ def _measure(case: Case, effort: Effort) -> Row:
     return Row(case.work, ours, others, answer.bytes_moved if case.memory_bound else None)
 
 
-def _untimed(route: Route, status: Status, detail: str = "") -> Measurement:
+def untimed(route: Route, status: Status, detail: str = "") -> Measurement:
     return Measurement(route.name, route.statement, route.role, status, detail)
 
 
@@ -76,12 +88,14 @@ def _try_route(
         first = next(operands)
         names.update(zip(case.operands, first, strict=True))
         result, first_call = _first_call(route, names, on_gpu)
+        if case.updated:
+            result = tuple(names[name] for name in case.updated)
         objection = answer.objection(names.get("out", result))
         shared = None if case.shares is None else arrays.address(result) == arrays.address(names["x"])
         if route.role == "ours" and shared is not case.shares:
             objection = "it shared the memory" if shared else "it copied"
         if objection:
-            return _untimed(route, "wrong", objection), None
+            return untimed(route, "wrong", objection), None
         if not case.fresh:
             sets = (
                 math.ceil(_ROTATION_IN_CACHES * gpu.l2_cache_bytes() / input_bytes)
@@ -90,14 +104,14 @@ def _try_route(
             )
             operands = itertools.cycle([first, *itertools.islice(operands, sets - 1)])
     except libraries.Absent as absence:
-        return _untimed(route, "absent", str(absence)), None
+        return untimed(route, "absent", str(absence)), None
     except Exception as error:
-        return _untimed(route, "failed", describe(error)), None
+        return untimed(route, "failed", describe(error)), None
     max_calls = min(_MAX_FRESH_CALLS, math.ceil(_MAX_FRESH_BYTES / input_bytes)) if case.fresh else None
     watch = timing.Stopwatch(
         route.statement, names, list(case.operands), operands, on_gpu, case.clock, max_calls
     )
-    return dataclasses.replace(_untimed(route, "ok"), shared=shared, first_call=first_call), watch
+    return dataclasses.replace(untimed(route, "ok"), shared=shared, first_call=first_call), watch
 
 
 def _first_call(route: Route, names: dict[str, Any], on_gpu: bool) -> tuple[Any, float]:

@@ -3,17 +3,19 @@
 import dataclasses
 import itertools
 import math
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from dlbridge.benchmarks import bare_launch, compute, libraries
-from dlbridge.benchmarks.arrays import Operand, matrix, matrix_shape
+from dlbridge.benchmarks import bare_launch, composed_ops, compute, libraries
+from dlbridge.benchmarks.arrays import PADDING_LABEL, Operand, matrix, matrix_shape
 from dlbridge.benchmarks.case import Case, Route, ours, stock
 from dlbridge.benchmarks.options import LAYOUTS, SMALL, Options
 from dlbridge.benchmarks.results import Work
 
 _PLAIN, _BOTH_ORDERS = ("contiguous",), ("contiguous", "transposed")
 _MATMUL_COLUMNS = 200
+_CHAIN_PAIRS = 25  # enough that the cost of each node outweighs that of starting autograd
 _CHANNELS = (3, 48)  # of an image, and of a feature map
 
 
@@ -25,6 +27,10 @@ class _Op(NamedTuple):
     layouts: tuple[str, ...] = _PLAIN  # of the last matrix operand
     exact: bool = False
     quick: bool = False
+    every_peer: bool = False  # on the CPU too, it is set beside each framework
+    positive: bool = False  # x must be
+    cupy: str = ""  # where it is not NumPy's code
+    expected: str = ""  # likewise
 
 
 _TRANSPOSING_COPY = _Op(
@@ -35,31 +41,47 @@ _OPS = (
     _Op("add", "db.add(x, y)", "torch.add(x, y)", "{xp}.add(x, y)", LAYOUTS, quick=True),
     _Op("multiply by a number", "db.multiply(x, 1.5)", "torch.mul(x, 1.5)", "{xp}.multiply(x, 1.5)"),
     _Op("exp", "db.exp(x)", "torch.exp(x)", "{xp}.exp(x)"),
+    _Op(
+        "rsqrt", "db.rsqrt(x)", "torch.rsqrt(x)", "1 / np.sqrt(x)", cupy="cupyx.rsqrt(x)",
+        every_peer=True, positive=True,
+    ),
+    _Op(
+        "erf", "db.erf(x)", "torch.erf(x)", "scipy_special.erf(x)", cupy="cupyx_special.erf(x)",
+        expected="erf(x)", every_peer=True,
+    ),
     _Op("astype", "db.astype(x, '{other}')", "x.to(torch.{other})", "x.astype('{other}')", exact=True),
     _Op("copy", "db.copy(x)", "x.clone()", "x.copy('K')", exact=True),
     _TRANSPOSING_COPY,
+    _Op(
+        "concat", "db.concat((x, y), axis=1)", "torch.cat((x, y), 1)", "{xp}.concatenate((x, y), 1)",
+        exact=True, every_peer=True,
+    ),
+    _Op(
+        "stack", "db.stack((x, y))", "torch.stack((x, y))", "{xp}.stack((x, y))", exact=True, every_peer=True,
+    ),
     _Op("sum, inner axis", "db.sum(x, axis=1)", "x.sum(1)", "x.sum(1)", (*_BOTH_ORDERS, "sliced")),
     _Op("sum, outer axis", "db.sum(x, axis=0)", "x.sum(0)", "x.sum(0)"),
     _Op("sum, whole", "db.sum(x)", "x.sum()", "x.sum()", quick=True),
     _Op("max, inner axis", "db.max(x, axis=1)", "x.amax(1)", "x.max(1)", exact=True),
+    _Op("var, inner axis", "db.var(x, axis=1)", "x.var(1, correction=0)", "x.var(1)", every_peer=True),
+    _Op("std, outer axis", "db.std(x, axis=0)", "x.std(0, correction=0)", "x.std(0)", every_peer=True),
+    _Op("logsumexp", "db.logsumexp(x, axis=1)", "x.logsumexp(1)", "logsumexp({xp}, x)", every_peer=True),
     _Op("softmax", "db.softmax(x, axis=1)", "torch.softmax(x, 1)", "softmax({xp}, x)", _BOTH_ORDERS),
     _Op(
         "cross_entropy", "db.cross_entropy(x, labels)", "torch.nn.functional.cross_entropy(x, labels)",
         "cross_entropy({xp}, x, labels)",
     ),
+    _Op(
+        "cross_entropy with ignore_index", f"db.cross_entropy(x, padded, ignore_index={PADDING_LABEL})",
+        f"torch.nn.functional.cross_entropy(x, padded, ignore_index={PADDING_LABEL})",
+        "padded_cross_entropy({xp}, x, padded)", every_peer=True,
+    ),
     _Op("matmul", "db.matmul(x, weights)", "torch.matmul(x, weights)", "{xp}.matmul(x, weights)"),
 )  # fmt: skip
-
-
-def _softmax(xp: Any, x: Any) -> Any:
-    scaled = xp.exp(x - x.max(1, keepdims=True))
-    scaled /= scaled.sum(1, keepdims=True)
-    return scaled
-
-
-def _cross_entropy(xp: Any, x: Any, labels: Any) -> Any:
-    shifted = x - x.max(1, keepdims=True)
-    return (xp.log(xp.exp(shifted).sum(1)) - shifted[xp.arange(len(x)), labels]).mean()
+_COMPOSED = {
+    name: getattr(composed_ops, name)
+    for name in ("softmax", "logsumexp", "cross_entropy", "padded_cross_entropy", "erf")
+}
 
 
 def cases(options: Options, device: str, dtype: str) -> Iterator[Case]:
@@ -68,6 +90,7 @@ def cases(options: Options, device: str, dtype: str) -> Iterator[Case]:
         return
     for size in options.sizes_or(SMALL):
         yield from _ways_to_call(frameworks, device, dtype, size)
+        yield _chain_with_gradient(device, dtype, size)
     for size in options.small_and_large(device):
         for op in _OPS:
             for layout in _layouts(op, options):
@@ -90,10 +113,11 @@ def _operands(op: _Op, work: Work, holder: str) -> dict[str, Operand]:
     second_operands = {
         "y": laid_out,
         "labels": Operand(holder, work.device, "int64", (rows,), classes=columns),
+        "padded": Operand(holder, work.device, "int64", (rows,), classes=columns, padded=True),
         "weights": dataclasses.replace(plain, shape=(columns, min(columns, _MATMUL_COLUMNS))),
     }
-    used = {name: operand for name, operand in second_operands.items() if f", {name})" in op.ours}
-    return {"x": plain if "y" in used else laid_out, **used}
+    used = {name: operand for name, operand in second_operands.items() if re.search(rf"\b{name}\b", op.ours)}
+    return {"x": dataclasses.replace(plain if "y" in used else laid_out, positive=op.positive), **used}
 
 
 def _family_case(op: _Op, work: Work, operands: dict[str, Operand], options: Options) -> Case:
@@ -101,19 +125,20 @@ def _family_case(op: _Op, work: Work, operands: dict[str, Operand], options: Opt
         other = "float32" if work.dtype == "float16" else "float16"
         return template.format(xp="np" if framework == "numpy" else framework, other=other)
 
+    templates = {"torch": op.torch, "numpy": op.numpy, "cupy": op.cupy or op.numpy}
     peers = (
-        Route(peer, written_for(peer, op.torch if peer == "torch" else op.numpy), operands_in=peer)
-        for peer in compute.peers(options, work.device)
+        Route(peer, written_for(peer, templates[peer]), operands_in=peer)
+        for peer in (compute.frameworks if op.every_peer else compute.peers)(options, work.device)
     )
     return compute.case(
         work,
         operands,
         (ours(written_for("dlbridge", op.ours)), *peers),
-        written_for("numpy", op.numpy),
+        written_for("numpy", op.expected or op.numpy),
         exact=op.exact,
         memory_bound="weights" not in operands,
         quick=op.quick and work.layout == op.layouts[0],
-        helpers={"softmax": _softmax, "cross_entropy": _cross_entropy},
+        helpers=_COMPOSED,
     )
 
 
@@ -143,6 +168,26 @@ def _gradient(device: str, dtype: str, size: int) -> Case:
     )
 
 
+def _chain(xp: Any, x: Any, y: Any, z: Any) -> Any:
+    for _ in range(_CHAIN_PAIRS):
+        x = xp.add(xp.multiply(x, y), z)
+    return x
+
+
+def _chain_with_gradient(device: str, dtype: str, size: int) -> Case:
+    plain = matrix("torch", device, dtype, size)
+    factor = dataclasses.replace(plain, positive=True)  # powers of values around 0 would be slow subnormals
+    both_passes = "torch.autograd.grad(chain({}, x, y, z), x, g)[0]"
+    return compute.case(
+        Work("ops", f"chain of {2 * _CHAIN_PAIRS} ops and its gradient", device, dtype, "contiguous", size),
+        {"x": dataclasses.replace(plain, requires_grad=True), "y": factor, "z": plain, "g": plain},
+        (ours(both_passes.format("db")), Route("torch", both_passes.format("torch"))),
+        f"g * y**{_CHAIN_PAIRS}",
+        memory_bound=False,
+        helpers={"chain": _chain},
+    )
+
+
 def _ways_to_call(frameworks: list[str], device: str, dtype: str, size: int) -> Iterator[Case]:
     def add(name: str, holders: dict[str, str], *routes: Route) -> Case:
         return compute.case(
@@ -153,9 +198,8 @@ def _ways_to_call(frameworks: list[str], device: str, dtype: str, size: int) -> 
             quick=True,
         )
 
-    aliases = {module: alias for alias, module in libraries.ALIASES.items()}
     for holder in frameworks:
-        xp, pair = aliases[holder], dict.fromkeys("xy", holder)
+        xp, pair = libraries.alias_of(holder), dict.fromkeys("xy", holder)
         floor = bare_launch.routes(device, dtype, size)
         yield add(f"add, {holder}", pair, ours("db.add(x, y)"), stock(f"{xp}.add(x, y)"))
         yield add(
@@ -163,7 +207,7 @@ def _ways_to_call(frameworks: list[str], device: str, dtype: str, size: int) -> 
             ours("db.add(x, y, out=out)"), stock(f"{xp}.add(x, y, out=out)"), *floor,
         )  # fmt: skip
     for first, second in itertools.permutations(frameworks, 2):
-        xp = aliases[first]
+        xp = libraries.alias_of(first)
         yield add(
             f"add, {first} and {second}", {"x": first, "y": second},
             ours("db.add(x, y)"), stock(f"{xp}.add(x, {xp}.from_dlpack(y))"),

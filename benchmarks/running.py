@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 
 from dlbridge.benchmarks import (
+    cold_start,
     environment,
     exchange_suite,
     fused_suite,
@@ -75,7 +76,10 @@ def run(options: Options, with_progress: Callable[[list[Case]], Iterable[Case]])
         uses_gpu = any(case.work.device == "cuda" for case in cases)
         if uses_gpu:
             stack.enter_context(driver.on_device(gpu.DEVICE_ID))
-        rows = [measuring.measure(case, options.effort) for case in with_progress(cases)]
+        rows = [
+            cold_start.measure(case) if case.cold else measuring.measure(case, options.effort)
+            for case in with_progress(cases)
+        ]
         bandwidth = _copy_bandwidth() if any(row.ours.device for row in rows) else None
     created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     return Run(created, environment.hardware(uses_gpu), environment.versions(), rows, bandwidth)

@@ -77,14 +77,14 @@ class Stopwatch:
 
     @property
     def host(self) -> Timing | None:
-        return _summarize(self._host_samples)
+        return summarize(self._host_samples)
 
     @property
     def device(self) -> Timing | None:
-        return _summarize(self._device_samples)
+        return summarize(self._device_samples)
 
 
-def _summarize(samples: Sequence[float]) -> Timing | None:
+def summarize(samples: Sequence[float]) -> Timing | None:
     if len(samples) < 2:
         return None
     lower, median, upper = statistics.quantiles(samples, method="inclusive")

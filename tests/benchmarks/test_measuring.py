@@ -1,9 +1,14 @@
 import dataclasses
+import functools
 import itertools
+import types
 import weakref
 
 import numpy as np
 import pytest
+import scipy.special
+import torch
+from ops.ops_support import differentiate
 
 from dlbridge.benchmarks import arrays, gpu, libraries, measuring, running, timing
 from dlbridge.benchmarks.case import Case, Route, ours, stock
@@ -59,6 +64,28 @@ def test_a_fault_of_ours_breaks_the_row(statement, keywords):
     assert measure(ours(statement), **keywords).is_broken
 
 
+@pytest.mark.parametrize(
+    ("statement", "status"),
+    [("(x, y)", "ok"), ("(x, x)", "wrong"), ("(y, y)", "wrong"), ("x", "wrong"), ("(x, y, y)", "wrong")],
+)
+def test_each_of_several_results_is_checked(statement, status):
+    assert measure(ours(statement), operands="x y", expected="(x, y)").ours.status == status
+
+
+def test_an_update_must_land_in_its_operands():
+    row = measure(
+        ours("np.negative(x, out=x), np.negative(y, out=y)"), stock("(-x, -y)"),
+        stock("np.negative(x, out=x)"), operands="x y", expected="(-x, -y)", updated=("x", "y"),
+    )  # fmt: skip
+    assert [route.status for route in row.routes] == ["ok", "wrong", "wrong"]
+
+
+def test_masks_and_padded_labels_hold_both_kinds_of_value():
+    mask = arrays.contents(arrays.matrix("numpy", "cpu", "bool", 64, "broadcast"), 1)
+    labels = arrays.contents(arrays.Operand("numpy", "cpu", "int64", (3,), classes=24, padded=True), 1)
+    assert set(mask) == set(labels == arrays.PADDING_LABEL) == {False, True}
+
+
 def test_a_missing_library_is_absent(monkeypatch):
     monkeypatch.setitem(libraries.ALIASES, "rival", "no_such_package.module")
     assert measure(ours("x"), stock("rival.take(x)")).others[0].status == "absent"
@@ -112,7 +139,7 @@ def test_device_time_is_taken_behind_a_held_stream_with_inputs_rotated(monkeypat
 
 
 def test_rows_have_distinct_names_and_code_that_compiles():
-    options = Options(dtypes=DTYPES, layouts=LAYOUTS)
+    options = Options(dtypes=DTYPES, layouts=LAYOUTS, matches=("",))
     cases = list(running.wanted_cases(options, ["cpu", "cuda"]))
     assert len({case.work for case in cases}) == len(cases)
     assert {case.work.suite for case in cases} == set(SUITES)
@@ -137,8 +164,51 @@ def test_our_routes_are_right_in_other_dtypes_and_layouts(dtype):
     assert faults(ours_only(runnable(options, "cpu"))) == []
 
 
-@pytest.mark.simulator_only
-def test_our_cuda_routes_are_right_on_the_simulator(cuda, monkeypatch):
+@pytest.mark.parametrize(
+    ("device", "name", "peers"),
+    [
+        ("cpu", "LayerNorm", {"eager numpy", "eager torch", "torch.layer_norm"}),
+        ("cuda", "LayerNorm", {"eager torch", "eager cupy", "torch.layer_norm", "torch.compile"}),
+        ("cuda", "RMSNorm", {"eager torch", "eager cupy", "torch.rms_norm", "torch.compile"}),
+        ("cuda", "masked softmax", {"eager torch", "eager cupy", "torch.compile"}),
+        ("cuda", "LayerNorm and its gradients", {"eager torch", "torch.layer_norm", "torch.compile"}),
+        ("cpu", "Adam step in place", {"eager numpy", "eager torch", "torch's fused Adam"}),
+        ("cpu", "logsumexp", {"numpy", "torch"}),
+        ("cuda", "concat", {"torch", "cupy"}),
+    ],
+)
+def test_rows_come_small_and_large_with_their_peers(device, name, peers):
+    cases = [case for case in running.wanted_cases(Options(), [device]) if case.work.name == name]
+    assert [{route.name for route in case.routes[1:]} for case in cases] == [peers, peers]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_peers_of_cuda_rows_are_right_when_moved_to_the_cpu(monkeypatch):
+    """NumPy plays CuPy, and torch.compile traces without generating code."""
+
+    def on_cpu(case):
+        operands = {name: dataclasses.replace(x, device="cpu") for name, x in case.operands.items()}
+        routes = [
+            dataclasses.replace(route, operands_in="numpy") if route.operands_in == "cupy" else route
+            for route in case.routes
+        ]
+        work = dataclasses.replace(case.work, device="cpu")
+        return dataclasses.replace(case, work=work, operands=operands, routes=tuple(routes))
+
+    played = {
+        "cupy": np,
+        "cupyx": types.SimpleNamespace(rsqrt=lambda x: x**-0.5),
+        "cupyx.scipy.special": scipy.special,
+    }
+    matches = ("norm", "masked", "adam", "rsqrt", "erf", "concat", "stack", "logsumexp", "ignore_index")
+    cases = list(running.wanted_cases(Options(sizes=(200,), matches=matches), ["cuda"]))
+    monkeypatch.setattr(libraries, "load", lambda name, real=libraries.load: played.get(name) or real(name))
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    assert faults(map(on_cpu, cases)) == []
+
+
+@pytest.fixture
+def simulated_operands(cuda, monkeypatch):
     def make(operand, values, real=arrays.make):
         if operand.device == "cuda" and operand.framework != "Tensor":
             return cuda.array(operand.framework, arrays.view(values, operand))
@@ -149,8 +219,24 @@ def test_our_cuda_routes_are_right_on_the_simulator(cuda, monkeypatch):
 
     monkeypatch.setattr(arrays, "make", make)
     monkeypatch.setattr(arrays, "values_of", values_of)
+
+
+@pytest.mark.simulator_only
+def test_our_cuda_gradients_of_layer_norm_are_right_on_the_simulator(simulated_operands):
+    """torch's autograd cannot run there, so the row's function is differentiated without it."""
+    (case,) = running.wanted_cases(Options(sizes=(200,), matches=("LayerNorm and its",)), ["cuda"])
+    statement = "tuple(differentiate(function, [x, weight, bias], [True] * 3, lambda _: [g])[1])"
+    route = dataclasses.replace(case.routes[0], statement=statement)
+    helpers = {**case.helpers, "differentiate": differentiate}
+    with driver.on_device(gpu.DEVICE_ID):
+        assert faults([dataclasses.replace(case, routes=(route,), helpers=helpers)]) == []
+
+
+@pytest.mark.simulator_only
+def test_our_cuda_routes_are_right_on_the_simulator(simulated_operands):
     needs_real_frameworks = ("gradient", "matmul", "stream")
-    cases = running.wanted_cases(Options(frameworks=("numpy", "torch", "cupy"), sizes=(200,)), ["cuda"])
+    options = Options(frameworks=("numpy", "torch", "cupy"), sizes=(200,), matches=("",))
+    cases = running.wanted_cases(options, ["cuda"])
     cases = [case for case in cases if not any(word in case.work.name for word in needs_real_frameworks)]
     with driver.on_device(gpu.DEVICE_ID):
         assert faults(ours_only(cases)) == []
