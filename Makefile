@@ -47,11 +47,11 @@ gpu-check:
 	$(PYTHON) -m pytest -q $(WORKERS) -m cuda
 	$(PYTHON) -m dlbridge bench --device cuda --json build/gpu-check.json
 
-# Rewrites what is generated from the op table and the adapters.
+# Rewrites what is generated from the op table and the adapters. The first step makes a new op public.
 generate: $(VENV)/dev $(VENV)/built
+	$(BIN)/python tests/packaging/op_stubs.py
 	$(BIN)/python tests/ops/test_ops_manual.py
 	$(BIN)/python tests/exchange/support_table.py
-	$(BIN)/python tests/packaging/op_stubs.py
 
 $(VENV)/base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

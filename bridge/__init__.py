@@ -9,7 +9,11 @@ __version__ = "0.1.0"
 registry.frameworks.update(
     numpy=registry.Framework("dlbridge.interop._numpy:NumPyAdapter", ("numpy",), "numpy"),
     torch=registry.Framework(
-        "dlbridge.interop.torch._adapter:TorchAdapter", ("torch",), "torch", has_streams=True
+        "dlbridge.interop.torch._adapter:TorchAdapter",
+        ("torch",),
+        "torch",
+        has_streams=True,
+        has_plain_values=True,
     ),
     cupy=registry.Framework(
         "dlbridge.interop._cupy:CuPyAdapter", ("cupy",), "cupy-cuda13x", has_streams=True
@@ -20,23 +24,7 @@ registry.frameworks.update(
     ),
     pyarrow=registry.Framework("dlbridge.interop._pyarrow:ArrowAdapter", ("pyarrow",), "pyarrow"),
 )
-registry.service_paths.update(
-    assign="dlbridge.kernels.ops.copying:assign",
-    autograd="dlbridge.interop.torch._node",
-    conversion="dlbridge._convert",
-    driver="dlbridge.gpu.driver",
-    duplicate="dlbridge._copying:duplicate",
-    export="dlbridge._export:export",
-    fuse="dlbridge.kernels.frontend.fuse:fused_op",
-    is_operand="dlbridge.protocols:is_operand",
-    ops="dlbridge.kernels.ops.table:OPS",
-    pickling="dlbridge.pickling",
-    protocols="dlbridge.protocols:adapter_for_type",
-    signatures="dlbridge.kernels.user.parameters",
-    torch_function="dlbridge.interop.torch.function:call",
-    traceable_call="dlbridge.interop.torch.dynamo_hook:call",
-    views="dlbridge.views",
-)
+registry.op_table = "dlbridge.kernels.ops.table:REACHED_FROM_BELOW"
 
 from dlbridge import _exchange_api  # noqa: F401 (gives Tensor its C exchange table)
 from dlbridge._accepts import Accepts
@@ -48,8 +36,10 @@ from dlbridge._layout import Layout
 from dlbridge._lookup import register
 from dlbridge._require import require
 from dlbridge._tensor import Tensor
+from dlbridge._tensor import import_method_bodies as _import_method_bodies
 from dlbridge.errors import CompileError, CudaError
 from dlbridge.interop._shortcuts import to_cupy, to_jax, to_numpy, to_tensorflow, to_torch
+from dlbridge.interop.torch import _hooks  # noqa: F401 (gives Tensor and Op the methods that torch looks for)
 from dlbridge.interop.torch.with_cupy import share_memory_pool, shared_stream
 from dlbridge.interop.wrapping import wrap
 from dlbridge.kernels import public_ops as _public_ops
@@ -59,6 +49,8 @@ from dlbridge.kernels.runtime.placement import options
 from dlbridge.kernels.user._kernel import kernel
 from dlbridge.tracing import trace
 from dlbridge.views import broadcast_to, permute_dims, split
+
+_import_method_bodies()
 
 # There is no module __getattr__ for lazy names, as one slows every `dlbridge.name` down.
 __all__ = [

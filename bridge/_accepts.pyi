@@ -5,7 +5,6 @@ _Strides = Literal["any", "non-negative", "dense", "row-major"]
 
 STRIDE_RULES: tuple[str, ...]
 STANDARD_DTYPES: tuple[str, ...]
-FLOAT8_NAMES: tuple[str, ...]
 
 @final
 class Accepts:

@@ -25,8 +25,8 @@ import contextlib
 
 import numpy
 
-from dlbridge import registry
 from dlbridge.errors import CudaError
+from dlbridge.gpu import driver
 
 # The keywords that a producer's __dlpack__ understands.
 cdef enum:
@@ -213,7 +213,7 @@ cdef int place_managed_memory(Tensor tensor) except -1:
     """DLPack numbers all managed memory 0, but the work on it is queued on the GPU that it came from."""
     if tensor.dl.device.device_type == kDLCUDAManaged and tensor.dl.device.device_id == 0 and tensor.extent.size:
         with contextlib.suppress(CudaError):
-            tensor.dl.device.device_id = registry.services["driver"].locate(<uintptr_t>tensor.dl.data).index
+            tensor.dl.device.device_id = driver.locate(<uintptr_t>tensor.dl.data).index
     return 0
 
 

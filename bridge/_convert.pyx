@@ -15,11 +15,14 @@ from dlbridge.gpu cimport _streams
 from dlbridge.gpu._ordering cimport ready_as_tensor, ready_for_framework
 from dlbridge.gpu._streams cimport Stream, as_stream
 
-from dlbridge import registry, tracing
-from dlbridge._accepts import FLOAT8_NAMES, STANDARD_DTYPES
+from dlbridge import tracing
+from dlbridge._accepts import STANDARD_DTYPES
+from dlbridge._copying import duplicate
+from dlbridge._dtype import FLOAT8_NAMES
+from dlbridge._fallback import is_operand
 from dlbridge.errors import CudaError
+from dlbridge.gpu import driver
 
-cdef object services = registry.services
 cdef list listeners = tracing.listeners
 cdef frozenset CASTABLE = frozenset((*STANDARD_DTYPES, "bfloat16", *FLOAT8_NAMES)) - {"float8_e8m0fnu"}
 
@@ -66,7 +69,7 @@ cdef bint is_managed(Tensor tensor) except -1:
     if tensor.dl.device.device_type != kDLCUDA or tensor.extent.size == 0:
         return tensor.dl.device.device_type == kDLCUDAManaged
     try:
-        return services["driver"].locate(<uintptr_t>tensor.dl.data).type == "cuda_managed"
+        return driver.locate(<uintptr_t>tensor.dl.data).type == "cuda_managed"
     except CudaError:
         return False
 
@@ -153,7 +156,7 @@ cdef object share(object array, Adapter target, object copy, object device, obje
         if label and not is_plain(accepts, tensor):
             reason = accepts.objection(tensor, allow_readonly)
         if label == kDLCPU and on_cuda(tensor.dl.device):
-            reason = reason or services["driver"].objection_to_host_access(tensor.dl.device.device_id)
+            reason = reason or driver.objection_to_host_access(tensor.dl.device.device_id)
     if label == 0 and wanted is not None and not same_place(tensor.dl.device, wanted.dl):
         reason = f"it is asked for on {wanted}"
     if reason is not None or mode == ALWAYS:
@@ -162,7 +165,7 @@ cdef object share(object array, Adapter target, object copy, object device, obje
             reason = f"{target.name} cannot share {summary(tensor)}: {reason}"
             check_copyable(tensor, reason)
             raise BufferError(f"{reason}; pass copy=None to allow a copy")
-        tensor = services["duplicate"](
+        tensor = duplicate(
             tensor, reason or "copy=True", "cpu" if label == kDLCPU else wanted,
             "C" if accepts is not None and accepts.strides == "row-major" else None,
             target if target.has_streams else None, consumer if target.has_streams or accepts is None else None,
@@ -202,7 +205,7 @@ def convert(x, /, framework=None, *, like=None, copy=False, device=None, stream=
     if target.accepts is None:
         if like is None:
             raise ValueError(f"{framework} is a producer only; dlbridge cannot make its arrays")
-        if type(like) is not Tensor and not services["is_operand"](like):
+        if type(like) is not Tensor and not is_operand(like):
             raise TypeError(f"like must be an array, not {type(like).__name__}")
         target = _lookup.TENSOR_ADAPTER
     return share(x, target, copy, device, stream, allow_readonly)

@@ -110,7 +110,7 @@ def duplicate(Tensor tensor not None, str reason, device=None, order=None, Sourc
         tensor, reorders = duplicate(tensor, "to be compact before it moves", None, order), False
     cdef Tensor copy = empty_for_copy(tensor, layout, place, allocator, stream)
     if reorders:
-        registry.services["ops"]["copy"](tensor, out=copy)
+        registry.ops.copy(tensor, out=copy)
     elif tensor.extent.size:
         move_bytes(copy, tensor)
     if tracing.listeners:

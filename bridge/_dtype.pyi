@@ -2,6 +2,8 @@ from typing import Any, Literal, final
 
 import numpy as np
 
+FLOAT8_NAMES: tuple[str, ...]
+
 @final
 class DType:
     """Interned; equal to its own name and to the frameworks' dtypes, and hashed like its name."""

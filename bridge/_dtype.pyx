@@ -12,6 +12,10 @@ import numpy
 
 cnp.import_array()
 
+FLOAT8_NAMES = (
+    "float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2",
+    "float8_e5m2fnuz", "float8_e8m0fnu",
+)
 # By type code: name, kind, and the widths that exist (None for any). A name with {} takes the width.
 cdef tuple FAMILIES = (
     ("int{}", "int", None),
@@ -21,10 +25,7 @@ cdef tuple FAMILIES = (
     ("bfloat16", "float", (16,)),
     ("complex{}", "complex", (32, 64, 128)),
     ("bool", "bool", (8,)),
-    *[
-        (f"float8_{variant}", "float", (8,))
-        for variant in ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
-    ],
+    *[(name, "float", (8,)) for name in FLOAT8_NAMES],
     ("float6_e2m3fn", "float", (6,)),
     ("float6_e3m2fn", "float", (6,)),
     ("float4_e2m1fn", "float", (4,)),

@@ -12,7 +12,9 @@ from dlbridge.gpu cimport _streams
 from dlbridge.gpu._ordering cimport kept_stream, ready_for_capsule
 from dlbridge.gpu._streams cimport Stream, as_stream
 
-from dlbridge.registry import frameworks, services
+from dlbridge._copying import duplicate
+from dlbridge.gpu import driver
+from dlbridge.registry import frameworks
 
 cdef extern from "Python.h":
     void* PyEval_GetGlobals()
@@ -55,7 +57,7 @@ def export(Tensor tensor not None, stream, max_version, dl_device, copy):
     # NumPy takes managed memory under its own label too, and names no stream.
     cdef bint host_may_read = not moves and tensor.dl.device.device_type == kDLCUDAManaged and stream is None
     if host_may_read and not (copy and managed_to_host):
-        objection = services["driver"].objection_to_host_access(tensor.dl.device.device_id)
+        objection = driver.objection_to_host_access(tensor.dl.device.device_id)
         if objection:
             raise BufferError(f"{objection}; use dlbridge.convert(x, framework, device='cpu', copy=None)")
     if on_cuda(device):
@@ -71,7 +73,7 @@ def export(Tensor tensor not None, stream, max_version, dl_device, copy):
     # for the release, only if it is a framework's current stream, whose object we can keep.
     cdef Stream kept = None if consumer is None else kept_stream(consumer, device.device_id)
     if copy or moves:
-        tensor = services["duplicate"](tensor, "__dlpack__ asked", device_from_dlpack(device), stream=kept)
+        tensor = duplicate(tensor, "__dlpack__ asked", device_from_dlpack(device), stream=kept)
         device = tensor.dl.device
         flags = DLPACK_FLAG_BITMASK_IS_COPIED
     if not versioned and export_flags(tensor):

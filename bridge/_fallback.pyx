@@ -1,10 +1,14 @@
-"""Python's buffer protocol: bytes, array, mmap, memoryview and their like."""
+"""The adapter of last resort, for Python's buffer protocol, and the test for what even it cannot read."""
 
 from dlbridge._adapter cimport Adapter
-from dlbridge._lookup cimport adapter_named
+from dlbridge._lookup cimport adapter_for, adapter_named
 from dlbridge._tensor cimport Tensor
 
+import numbers
+
 import numpy
+
+cdef tuple PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", "__array_interface__")
 
 
 cdef class BufferAdapter(Adapter):
@@ -25,3 +29,16 @@ cdef class BufferAdapter(Adapter):
         except (ValueError, RuntimeError):
             return None
         return adapter_named("numpy").materialize(view)
+
+
+cpdef bint is_operand(object value) except -1:
+    """Whether an op could take this value."""
+    if isinstance(value, numbers.Number) or not isinstance(adapter_for(value), BufferAdapter):
+        return True
+    if any([hasattr(value, attribute) for attribute in PROTOCOLS]):
+        return True
+    try:
+        memoryview(value).release()
+    except TypeError:
+        return False
+    return True

@@ -96,7 +96,9 @@ cdef Adapter choose(object cls):
         return exchange
     if hasattr(cls, "__dlpack__"):
         return Adapter(cls.__name__)
-    return registry.services["protocols"](cls)
+    from dlbridge.protocols import adapter_for_type  # it imports this module
+
+    return adapter_for_type(cls)
 
 
 cdef Adapter look_up_type(object cls):

@@ -13,7 +13,7 @@ from dlbridge.gpu._streams cimport Stream, as_stream
 
 import numpy
 
-from dlbridge.registry import services
+from dlbridge._copying import duplicate
 
 
 cdef int check_dtype(Tensor tensor, object dtype) except -1:
@@ -82,7 +82,7 @@ def require(x, /, *, dtype=None, shape=None, device=None, layout=None, bint writ
         check_copyable(tensor, reason)
         raise error(f"{reason}; pass copy=None to allow a copy")
     if reason is not None or mode == ALWAYS:
-        tensor = services["duplicate"](tensor, reason or "copy=True", wanted, layout, None, consumer)
+        tensor = duplicate(tensor, reason or "copy=True", wanted, layout, None, consumer)
     if writable:
         tensor.source.mark_written(tensor)
     return as_handle(tensor, consumer)

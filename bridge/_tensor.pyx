@@ -22,7 +22,8 @@ import numpy
 from dlbridge import registry, tracing
 from dlbridge.array_methods import ArrayMethods
 
-cdef object services = registry.services
+cdef object ops = registry.ops
+cdef object convert, export, is_operand, views  # from import_method_bodies()
 cdef list listeners = tracing.listeners
 cdef dict METHODS = {name: method for name, method in vars(ArrayMethods).items() if not name.startswith("_")}
 cdef frozenset REDIRECTING = frozenset([*METHODS, "amax", "amin"])
@@ -157,7 +158,7 @@ cdef class Tensor:
         return <int>self.dl.device.device_type, self.dl.device.device_id
 
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
-        return services["export"](self, stream, max_version, dl_device, copy)
+        return export(self, stream, max_version, dl_device, copy)
 
     def __getbuffer__(self, Py_buffer* view, int flags):
         check_request(flags)
@@ -169,7 +170,7 @@ cdef class Tensor:
         release_buffer(view)
 
     def __array__(self, dtype=None, copy=None):
-        array = services["conversion"].convert(self, "numpy")
+        array = convert(self, "numpy")
         return numpy.asarray(array, dtype=dtype, copy=copy)
 
     def __array_function__(self, function, types, args, kwargs):
@@ -208,36 +209,34 @@ cdef class Tensor:
             "stream": self.stream,
         }
 
-    @classmethod
-    def __torch_function__(cls, function, types, args=(), kwargs=None):
-        return services["torch_function"](function, args, kwargs)
-
     def __reduce_ex__(self, protocol):
-        return services["pickling"].reduce(self, protocol)
+        from dlbridge import pickling
+
+        return pickling.reduce(self, protocol)
 
     @property
     def T(self):
         """A view with the axes reversed."""
-        return services["views"].transpose(self)
+        return views.transpose(self)
 
     @property
     def mT(self):
         """A view with the last two axes swapped."""
-        return services["views"].permute_dims(self, (*range(self.dl.ndim - 2), -1, -2))
+        return views.permute_dims(self, (*range(self.dl.ndim - 2), -1, -2))
 
     def reshape(self, *shape):
         """A view with another shape, in row-major order. One extent may be -1."""
-        return services["views"].reshape(self, shape)
+        return views.reshape(self, shape)
 
     def view(self, dtype):
         """The same bytes as another dtype. If the item size changes, so does the last extent."""
-        return services["views"].reinterpret(self, dtype)
+        return views.reinterpret(self, dtype)
 
     def __getitem__(self, index):
-        return services["views"].select(self, index)
+        return views.select(self, index)
 
     def __setitem__(self, index, value):
-        services["assign"](value, out=self[index])
+        ops.assign(value, out=self[index])
 
     def __len__(self):
         if self.dl.ndim == 0:
@@ -251,7 +250,7 @@ cdef class Tensor:
         """The only element, as a Python number. On CUDA the host waits for it."""
         if self.extent.size != 1:
             raise ValueError(f"a Tensor of shape {self.shape} is not one value; reduce it, with any() or all()")
-        return services["conversion"].convert(self, "numpy", copy=None, device="cpu").item()
+        return convert(self, "numpy", copy=None, device="cpu").item()
 
     def __bool__(self):
         return bool(self.item())
@@ -269,16 +268,16 @@ cdef class Tensor:
         return operate(COMPARISONS[comparison], self, other)
 
     def __neg__(self):
-        return services["ops"]["negative"](self)
+        return ops.negative(self)
 
     def __pos__(self):
-        return services["ops"]["positive"](self)
+        return ops.positive(self)
 
     def __abs__(self):
-        return services["ops"]["abs"](self)
+        return ops.abs(self)
 
     def __invert__(self):
-        return services["ops"]["bitwise_invert"](self)
+        return ops.bitwise_invert(self)
 
     def __add__(self, other):
         return operate("add", self, other)
@@ -287,7 +286,7 @@ cdef class Tensor:
         return operate("add", other, self)
 
     def __iadd__(self, other):
-        return services["ops"]["add"](self, other, out=self)
+        return ops.add(self, other, out=self)
 
     def __sub__(self, other):
         return operate("subtract", self, other)
@@ -296,7 +295,7 @@ cdef class Tensor:
         return operate("subtract", other, self)
 
     def __isub__(self, other):
-        return services["ops"]["subtract"](self, other, out=self)
+        return ops.subtract(self, other, out=self)
 
     def __mul__(self, other):
         return operate("multiply", self, other)
@@ -305,7 +304,7 @@ cdef class Tensor:
         return operate("multiply", other, self)
 
     def __imul__(self, other):
-        return services["ops"]["multiply"](self, other, out=self)
+        return ops.multiply(self, other, out=self)
 
     def __truediv__(self, other):
         return operate("divide", self, other)
@@ -314,7 +313,7 @@ cdef class Tensor:
         return operate("divide", other, self)
 
     def __itruediv__(self, other):
-        return services["ops"]["divide"](self, other, out=self)
+        return ops.divide(self, other, out=self)
 
     def __floordiv__(self, other):
         return operate("floor_divide", self, other)
@@ -323,7 +322,7 @@ cdef class Tensor:
         return operate("floor_divide", other, self)
 
     def __ifloordiv__(self, other):
-        return services["ops"]["floor_divide"](self, other, out=self)
+        return ops.floor_divide(self, other, out=self)
 
     def __mod__(self, other):
         return operate("remainder", self, other)
@@ -332,7 +331,7 @@ cdef class Tensor:
         return operate("remainder", other, self)
 
     def __imod__(self, other):
-        return services["ops"]["remainder"](self, other, out=self)
+        return ops.remainder(self, other, out=self)
 
     def __pow__(self, other):
         return operate("pow", self, other)
@@ -341,7 +340,7 @@ cdef class Tensor:
         return operate("pow", other, self)
 
     def __ipow__(self, other):
-        return services["ops"]["pow"](self, other, out=self)
+        return ops.pow(self, other, out=self)
 
     def __matmul__(self, other):
         return operate("matmul", self, other)
@@ -350,7 +349,7 @@ cdef class Tensor:
         return operate("matmul", other, self)
 
     def __imatmul__(self, other):
-        return services["ops"]["matmul"](self, other, out=self)
+        return ops.matmul(self, other, out=self)
 
     def __lshift__(self, other):
         return operate("bitwise_left_shift", self, other)
@@ -359,7 +358,7 @@ cdef class Tensor:
         return operate("bitwise_left_shift", other, self)
 
     def __ilshift__(self, other):
-        return services["ops"]["bitwise_left_shift"](self, other, out=self)
+        return ops.bitwise_left_shift(self, other, out=self)
 
     def __rshift__(self, other):
         return operate("bitwise_right_shift", self, other)
@@ -368,7 +367,7 @@ cdef class Tensor:
         return operate("bitwise_right_shift", other, self)
 
     def __irshift__(self, other):
-        return services["ops"]["bitwise_right_shift"](self, other, out=self)
+        return ops.bitwise_right_shift(self, other, out=self)
 
     def __and__(self, other):
         return operate("bitwise_and", self, other)
@@ -377,7 +376,7 @@ cdef class Tensor:
         return operate("bitwise_and", other, self)
 
     def __iand__(self, other):
-        return services["ops"]["bitwise_and"](self, other, out=self)
+        return ops.bitwise_and(self, other, out=self)
 
     def __or__(self, other):
         return operate("bitwise_or", self, other)
@@ -386,7 +385,7 @@ cdef class Tensor:
         return operate("bitwise_or", other, self)
 
     def __ior__(self, other):
-        return services["ops"]["bitwise_or"](self, other, out=self)
+        return ops.bitwise_or(self, other, out=self)
 
     def __xor__(self, other):
         return operate("bitwise_xor", self, other)
@@ -395,17 +394,26 @@ cdef class Tensor:
         return operate("bitwise_xor", other, self)
 
     def __ixor__(self, other):
-        return services["ops"]["bitwise_xor"](self, other, out=self)
+        return ops.bitwise_xor(self, other, out=self)
 
 
 for method_name, method in METHODS.items():
     set_type_attribute(Tensor, method_name.encode(), method)
 
 
+def import_method_bodies():
+    """These modules need Tensor, so they can be imported only once this one has loaded."""
+    global convert, export, is_operand, views
+    from dlbridge import views
+    from dlbridge._convert import convert
+    from dlbridge._export import export
+    from dlbridge._fallback import is_operand
+
+
 cdef object operate(str name, object left, object right):
-    if not services["is_operand"](right if type(left) is Tensor else left):
+    if not is_operand(right if type(left) is Tensor else left):
         return NotImplemented
-    return services["ops"][name](left, right)
+    return getattr(ops, name)(left, right)
 
 
 cdef Tensor fresh_tensor(int ndim):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dlbridge.registry import services
+from dlbridge.registry import ops
 
 
 def _stated_correction(name: str, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -17,37 +17,37 @@ class ArrayMethods:
     """Each takes the other keywords of the op of its name."""
 
     def astype(self: Any, dtype: object, **keywords: Any) -> Any:
-        return services["ops"]["astype"](self, dtype, **keywords)
+        return ops.astype(self, dtype, **keywords)
 
     def sum(self: Any, axis: Any = None, **keywords: Any) -> Any:
-        return services["ops"]["sum"](self, axis=axis, **keywords)
+        return ops.sum(self, axis=axis, **keywords)
 
     def prod(self: Any, axis: Any = None, **keywords: Any) -> Any:
-        return services["ops"]["prod"](self, axis=axis, **keywords)
+        return ops.prod(self, axis=axis, **keywords)
 
     def mean(self: Any, axis: Any = None, **keywords: Any) -> Any:
-        return services["ops"]["mean"](self, axis=axis, **keywords)
+        return ops.mean(self, axis=axis, **keywords)
 
     def var(self: Any, axis: Any = None, **keywords: Any) -> Any:
-        return services["ops"]["var"](self, axis=axis, **_stated_correction("var", keywords))
+        return ops.var(self, axis=axis, **_stated_correction("var", keywords))
 
     def std(self: Any, axis: Any = None, **keywords: Any) -> Any:
-        return services["ops"]["std"](self, axis=axis, **_stated_correction("std", keywords))
+        return ops.std(self, axis=axis, **_stated_correction("std", keywords))
 
     def max(self: Any, axis: Any = None, **keywords: Any) -> Any:
-        return services["ops"]["max"](self, axis=axis, **keywords)
+        return ops.max(self, axis=axis, **keywords)
 
     def min(self: Any, axis: Any = None, **keywords: Any) -> Any:
-        return services["ops"]["min"](self, axis=axis, **keywords)
+        return ops.min(self, axis=axis, **keywords)
 
     def argmax(self: Any, axis: Any = None, **keywords: Any) -> Any:
-        return services["ops"]["argmax"](self, axis=axis, **keywords)
+        return ops.argmax(self, axis=axis, **keywords)
 
     def argmin(self: Any, axis: Any = None, **keywords: Any) -> Any:
-        return services["ops"]["argmin"](self, axis=axis, **keywords)
+        return ops.argmin(self, axis=axis, **keywords)
 
     def any(self: Any, axis: Any = None, **keywords: Any) -> Any:
-        return services["ops"]["any"](self, axis=axis, **keywords)
+        return ops.any(self, axis=axis, **keywords)
 
     def all(self: Any, axis: Any = None, **keywords: Any) -> Any:
-        return services["ops"]["all"](self, axis=axis, **keywords)
+        return ops.all(self, axis=axis, **keywords)

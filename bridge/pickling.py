@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from dlbridge import views
+from dlbridge._convert import from_dlpack
+from dlbridge._copying import duplicate
 from dlbridge._dtype import DType, as_dtype
 from dlbridge._tensor import Tensor
-from dlbridge.registry import services
 
 
 class DamagedPickle(pickle.UnpicklingError, ValueError):
@@ -27,7 +28,7 @@ def reduce(tensor: Tensor, protocol: int) -> tuple[Any, ...]:
     if not dense.is_compact_row_major or not (
         tensor.device.type == "cpu" or tensor.device.type.endswith("_host")
     ):
-        dense = services["duplicate"](dense, "pickling", "cpu", order="C")
+        dense = duplicate(dense, "pickling", "cpu", order="C")
     payload = pickle.PickleBuffer(views.raw_bytes(dense))
     return restore_v1, (
         payload if protocol >= 5 else bytes(payload),
@@ -87,14 +88,14 @@ def restore_v1(
     _check("device", device, isinstance(device, str) and re.fullmatch(r"cpu|cuda:[0-9]{1,9}", device))
     _check("read-only flag", readonly, isinstance(readonly, bool))
     element, data = _element(dtype), _bytes_of(payload)
-    raw: Tensor = services["conversion"].from_dlpack(data)
+    raw: Tensor = from_dlpack(data)
     try:  # before a copy is made
         views.from_raw_bytes(raw, shape, element, readonly)
     except (BufferError, ValueError) as error:
         raise DamagedPickle(f"this pickle of a Tensor is damaged: {error}") from None
     misaligned = raw.data_ptr % element.alignment
     if device != "cpu" or misaligned or (raw.readonly and not readonly):
-        raw = services["duplicate"](raw, "unpickling", device)
+        raw = duplicate(raw, "unpickling", device)
     tensor = views.from_raw_bytes(raw, shape, element, readonly)
     if order == tuple(range(len(order))):
         return tensor

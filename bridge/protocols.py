@@ -1,6 +1,5 @@
 """Objects with no adapter and no DLPack: `__cuda_array_interface__`, `__array_interface__` and buffers."""
 
-import numbers
 import operator
 from array import array as stdlib_array
 from mmap import mmap
@@ -13,29 +12,15 @@ from dlbridge._device import as_device
 from dlbridge._dtype import as_dtype
 from dlbridge._fallback import BufferAdapter
 from dlbridge._layout import Layout
-from dlbridge._lookup import adapter_named, adapter_of
+from dlbridge._lookup import adapter_named
 from dlbridge._tensor import Tensor
 from dlbridge.gpu import driver
 from dlbridge.gpu._ordering import producer_stream
-from dlbridge.gpu._streams import as_stream, block_host
+from dlbridge.gpu._streams import LEGACY_HANDLE, as_stream, block_host
 from dlbridge.strides import dense_strides
 
-_ATTRIBUTES = ("__dlpack__", "__cuda_array_interface__", "__array_interface__")
 _ONLY_BUFFERS = frozenset((bytes, bytearray, memoryview, stdlib_array, mmap))
 _MALFORMED = (LookupError, OverflowError, TypeError, ValueError)
-
-
-def is_operand(value: Any) -> bool:
-    """Whether an op could take this value."""
-    if isinstance(value, numbers.Number) or not isinstance(adapter_of(value), BufferAdapter):
-        return True
-    if any(hasattr(value, attribute) for attribute in _ATTRIBUTES):
-        return True
-    try:
-        memoryview(value).release()
-    except TypeError:
-        return False
-    return True
 
 
 def _refuse_mask(array: object, interface: dict[str, Any]) -> None:
@@ -138,7 +123,11 @@ class ProtocolAdapter(BufferAdapter):
         device = driver.locate(pointer) if layout.nbytes else as_device(driver.current_device())
         stream = interface.get("stream")
         if device.type == "cuda_host":  # the host is the consumer, so it waits
-            block_host(as_stream(1 if stream is None else stream), driver.current_device(), "pinned memory")
+            block_host(
+                as_stream(LEGACY_HANDLE if stream is None else stream),
+                driver.current_device(),
+                "pinned memory",
+            )
         else:
             stream = producer_stream(stream, device.index)
         return self.from_pointer(array, pointer or 0, layout, device, readonly=bool(readonly), stream=stream)

@@ -1,4 +1,4 @@
-"""How a lower layer reaches a higher one: by name, imported on first need."""
+"""What is named here and imported on first need: the frameworks' adapters, and the op table."""
 
 import functools
 import importlib
@@ -11,6 +11,7 @@ class Framework(NamedTuple):
     packages: tuple[str, ...]  # the top-level packages that define its array types
     distribution: str  # what to install
     has_streams: bool = False
+    has_plain_values: bool = False  # its top module's classes, such as shapes and dtypes, hide no state
 
 
 def load(path: str) -> Any:
@@ -44,6 +45,10 @@ def load_adapter(name: str) -> Any:
     return adapters.setdefault(name, adapter)
 
 
+def plain_value_modules() -> list[str]:
+    return [name for name, framework in frameworks.items() if framework.has_plain_values]
+
+
 def is_importable(function: Any) -> bool:
     """Whether pickle would find this very object under its module and name."""
     found = sys.modules.get(getattr(function, "__module__", ""))
@@ -52,15 +57,20 @@ def is_importable(function: Any) -> bool:
     return found is function
 
 
-class Services(dict[str, Any]):
-    def __missing__(self, name: str) -> Any:
-        self[name] = load(service_paths[name])
-        return self[name]
+class _Ops:
+    """The ops by name. This is the one way up: Tensor's operators and gradient rules lie below the table."""
+
+    def __getattr__(self, name: str) -> Any:
+        table = load(op_table)
+        if name not in table:
+            raise AttributeError(name)
+        setattr(self, name, table[name])
+        return table[name]
 
 
-adapters: dict[str, Any] = {}  # those that are loaded or registered, by name
 # The package's __init__ fills these two.
 frameworks: dict[str, Framework] = {}
-service_paths: dict[str, str] = {}
+op_table = ""
 
-services = Services()
+adapters: dict[str, Any] = {}  # those that are loaded or registered, by name
+ops = _Ops()

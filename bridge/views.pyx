@@ -11,14 +11,12 @@ from dlbridge._tensor cimport Tensor, alias, byte_count, derive, seal, summary
 
 import operator
 
-from dlbridge import registry
+from dlbridge._convert import from_dlpack
 from dlbridge.stand_in import StandIn
-
-cdef object services = registry.services
 
 
 cdef Tensor as_tensor(object array):
-    cdef Tensor tensor = array if type(array) is Tensor else services["conversion"].from_dlpack(array)
+    cdef Tensor tensor = array if type(array) is Tensor else from_dlpack(array)
     if tensor.dtype.packed:
         raise BufferError(f"{tensor.dtype} is packed below a byte, so it has no views; take .view('uint8')")
     return tensor

@@ -37,7 +37,8 @@ cdef extern from *:
 
 import cupy
 
-from dlbridge._accepts import FLOAT8_NAMES, STANDARD_DTYPES
+from dlbridge._accepts import STANDARD_DTYPES
+from dlbridge._dtype import FLOAT8_NAMES
 from dlbridge.gpu import driver
 
 cnp.import_array()

@@ -18,7 +18,8 @@ import sys
 
 import numpy
 
-from dlbridge._accepts import FLOAT8_NAMES, STANDARD_DTYPES
+from dlbridge._accepts import STANDARD_DTYPES
+from dlbridge._dtype import FLOAT8_NAMES
 
 cnp.import_array()
 

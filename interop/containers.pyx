@@ -11,8 +11,7 @@ import operator
 
 import numpy
 
-from dlbridge import registry
-from dlbridge._fallback import BufferAdapter
+from dlbridge._fallback import BufferAdapter, is_operand
 
 cdef extern from "Python.h":
     int Py_EnterRecursiveCall(const char*) except *
@@ -31,7 +30,7 @@ cdef bint is_array(object value) except -1:
     if not isinstance(adapter_for(value), BufferAdapter):
         return True
     # A class shows its instances' protocols, and a ctypes function has a buffer.
-    return not (callable(value) or isinstance(value, NOT_ARRAYS)) and registry.services["is_operand"](value)
+    return not (callable(value) or isinstance(value, NOT_ARRAYS)) and is_operand(value)
 
 
 cdef bint is_numpy_number(object value) except -1:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 from dlbridge.kernels.runtime._dispatch import Op
-from dlbridge.registry import services
 
 
 def ops() -> list[str]:
     """The names of all ops, sorted."""
-    return sorted(services["ops"])
+    from dlbridge.kernels.ops.table import OPS
+
+    return sorted(OPS)
 
 
 @overload
@@ -25,4 +26,6 @@ def fuse(function: Callable[..., Any] | None = None, /, *, static: Sequence[str]
     """
     if function is None:
         return functools.partial(fuse, static=static)
-    return services["fuse"](function, static)
+    from dlbridge.kernels.frontend.fuse import fused_op
+
+    return fused_op(function, static)

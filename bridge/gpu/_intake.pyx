@@ -9,7 +9,7 @@ from dlbridge.gpu._streams cimport Stream, capture_of, new_stream, order
 
 import collections
 
-from dlbridge import registry
+from dlbridge.gpu import driver
 
 cdef object idle = collections.defaultdict(collections.deque)  # by device
 
@@ -31,7 +31,7 @@ cdef Stream take_intake(str producer, int device_id):
     streams = idle[device_id]
     if streams and not capture_of(streams[0], device_id):
         return streams.popleft()
-    return new_stream(registry.services["driver"].create_stream(device_id), None)
+    return new_stream(driver.create_stream(device_id), None)
 
 
 cdef int pass_to_default_stream(Stream intake, str producer, int device_id) except -1:

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t, uint64_t
 from dlbridge.gpu._driver_table cimport Handle
 
-cdef enum:
+cpdef enum:
     LEGACY_HANDLE = 1
     PER_THREAD_HANDLE = 2
 

@@ -1,5 +1,8 @@
 from typing import final
 
+LEGACY_HANDLE: int
+PER_THREAD_HANDLE: int
+
 @final
 class Stream:
     @property

@@ -15,8 +15,9 @@ import operator
 import jax
 import numpy as np
 
-from dlbridge._accepts import FLOAT8_NAMES, STANDARD_DTYPES, Accepts
+from dlbridge._accepts import STANDARD_DTYPES, Accepts
 from dlbridge._device import as_device
+from dlbridge._dtype import FLOAT8_NAMES
 from dlbridge.interop.jax import gpu
 
 ACCEPTS = Accepts(

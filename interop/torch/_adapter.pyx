@@ -28,8 +28,8 @@ cdef extern from *:
 import torch
 from torch.autograd import forward_ad
 
-from dlbridge import registry
-from dlbridge._accepts import FLOAT8_NAMES, STANDARD_DTYPES
+from dlbridge._accepts import STANDARD_DTYPES
+from dlbridge._dtype import FLOAT8_NAMES
 from dlbridge.interop.torch import checks
 
 cdef dict DTYPES = {
@@ -49,6 +49,7 @@ cdef object untyped_storage = TorchTensor.untyped_storage, dtype_of = TorchTenso
 cdef object INT8 = torch.int8, UINT8 = torch.uint8
 cdef object is_jit_tracing, count_dispatch_modes
 cdef dict dispatch_state
+cdef object record_call = None
 is_jit_tracing, count_dispatch_modes, dispatch_state = checks.tracer_queries()
 cdef object is_grad_enabled = torch.is_grad_enabled
 cdef object requires_grad = TorchTensor.requires_grad
@@ -186,7 +187,10 @@ cdef class TorchAdapter(ExchangeAdapter):
             return torch.matmul(first, second)
 
     def record(self, derivative, operands, device):
-        return registry.services["autograd"].record(derivative, operands, device)
+        global record_call
+        if record_call is None:  # a program that only exchanges tensors never loads the autograd node
+            from dlbridge.interop.torch._node import record as record_call
+        return record_call(derivative, operands, device)
 
     def permute_dims(self, array, axes):
         return array.permute(axes)

@@ -7,9 +7,8 @@ from typing import Any
 from dlbridge._lookup import adapter_named
 from dlbridge.gpu._ordering import on_stream
 from dlbridge.gpu._postponed import reclaim
-from dlbridge.gpu._streams import as_stream
+from dlbridge.gpu._streams import LEGACY_HANDLE, PER_THREAD_HANDLE, as_stream
 
-_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 # torch's pool remembers a stream by its handle for as long as it caches a block, so these must not die.
 _streams_in_pool: dict[int, object] = {}
 
@@ -44,7 +43,7 @@ def share_memory_pool() -> ExitStack:
 
     def allocate(nbytes: int, device_id: int) -> Any:
         stream = cupy.cuda.get_current_stream(device_id)
-        handle = 0 if stream.ptr == _LEGACY_STREAM else stream.ptr
+        handle = 0 if stream.ptr == LEGACY_HANDLE else stream.ptr
         _streams_in_pool.setdefault(handle, stream)
         try:
             return torch.cuda.caching_allocator_alloc(nbytes, device_id, handle)
@@ -58,7 +57,7 @@ def share_memory_pool() -> ExitStack:
 
     def choose(nbytes: int) -> Any:
         # Every thread's own stream has the same handle, so torch would mix their blocks up.
-        per_thread = cupy.cuda.get_current_stream().ptr == _PER_THREAD_STREAM
+        per_thread = cupy.cuda.get_current_stream().ptr == PER_THREAD_HANDLE
         return previous(nbytes) if per_thread else from_torch.malloc(nbytes)
 
     cupy.cuda.set_allocator(choose)

@@ -22,6 +22,7 @@ from dlbridge.kernels.frontend import numpy_names
 from dlbridge.kernels.frontend.bytecode import Scope, scan
 from dlbridge.kernels.runtime._dispatch import Op
 from dlbridge.kernels.runtime.plan import Read
+from dlbridge.registry import plain_value_modules
 
 _VALUES = (bool, int, float, complex, str, bytes, range, type(None), type(...))
 _CONTAINERS = (list, set, dict)
@@ -183,7 +184,7 @@ def _has_no_code(kind: type) -> bool:
             and not isinstance(member, FunctionType | property | classmethod | staticmethod)
         )
         for base in kind.__mro__
-        if base.__module__ not in ("builtins", "enum", "torch")
+        if base.__module__ not in ("builtins", "enum", *plain_value_modules())
         for name, member in vars(base).items()
     )
 

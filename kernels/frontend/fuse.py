@@ -64,6 +64,9 @@ class Fused:
         results = [each._term for each in (returned if returns_tuple else [returned])]
         return tracing.recorder.graph(results, returns_tuple)._replace(captures=captures)
 
+    def pickled(self) -> tuple[Any, ...]:
+        return fused_op, (self.function, self.static)
+
     def _result(self, tracing: Tracing, value: Any) -> Any:
         if type(value) is not ArraySymbol:
             found = "a scalar" if type(value) is ScalarSymbol else f"a {type(value).__name__}"

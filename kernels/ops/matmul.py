@@ -12,18 +12,18 @@ from numpy.typing import NDArray
 
 from dlbridge import registry
 from dlbridge._adapter import Adapter
+from dlbridge._convert import convert, follows_its_framework, framework_of, from_dlpack
 from dlbridge._dtype import DType
 from dlbridge._lookup import adapter_named, adapter_of
 from dlbridge.kernels.cpu.sums import LONGEST_SERIAL_SUM
 from dlbridge.kernels.frontend.definition import define
 from dlbridge.kernels.frontend.derivatives import conj
+from dlbridge.kernels.frontend.fuse import fused_op
 from dlbridge.kernels.frontend.namespace import xp
 from dlbridge.kernels.graph import promotion
 from dlbridge.kernels.graph.nodes import LibraryCall, Node, Value
 from dlbridge.kernels.graph.shapes import Shape, broadcast_shapes
-from dlbridge.kernels.on_first_call import fuse
 from dlbridge.kernels.runtime.plan import Array, Plan, Request, result_layout
-from dlbridge.registry import services
 from dlbridge.strides import dense_strides
 
 
@@ -65,25 +65,20 @@ def _engines(frameworks: list[Any]) -> Iterator[Any]:
 
 @functools.cache
 def _sum_of_products() -> Any:
-    @fuse
     def integer_matmul(rows: Any, columns: Any) -> Any:
         products = rows * columns
         if products.dtype == "bool":
             return xp.any(products, axis=-2)
         return xp.sum(products, axis=-2, dtype=products.dtype)
 
-    return integer_matmul
+    return fused_op(integer_matmul, ())
 
 
 def _by_cublas(operands: list[Any], dtype: DType, lead: Any) -> Any:
-    conversion = services["conversion"]
-    for engine in _engines([conversion.framework_of(array) for array in (lead, *operands)]):
+    for engine in _engines([framework_of(array) for array in (lead, *operands)]):
         if engine.multiplies(dtype):
             return engine.matmul(
-                *(
-                    conversion.convert(array, engine.name, copy=None, allow_readonly=True)
-                    for array in operands
-                )
+                *(convert(array, engine.name, copy=None, allow_readonly=True) for array in operands)
             )
     if dtype is promotion.BFLOAT16:
         return xp.astype(
@@ -105,7 +100,6 @@ def _on_gpu(
     own = adapter_of(first)
     if is_plain and out is None and type(first) is type(second) and own.multiplies(dtype):
         return own.matmul(first, second)
-    conversion = services["conversion"]
     lead = first if out is None else out
     operands = [
         array if each.dtype is dtype else xp.astype(array, dtype)
@@ -114,22 +108,19 @@ def _on_gpu(
     if dtype.kind in ("float", "complex"):
         product = _by_cublas(operands, dtype, lead)
     else:  # cuBLAS has no integer product
-        rows, columns = _as_matrices(*(conversion.from_dlpack(array, copy=None) for array in operands))
+        rows, columns = _as_matrices(*(from_dlpack(array, copy=None) for array in operands))
         product = _sum_of_products()(rows[..., None], columns[..., None, :, :]).reshape(shape)
     if out is not None:
         return xp.copy(product, out=out)
-    return conversion.convert(product, like=lead, copy=None)
+    return convert(product, like=lead, copy=None)
 
 
 def _into(first: Any, second: Any, out: Any, *, otherwise: Callable[..., object]) -> None:
     """Straight into the compact result, where its own framework can multiply on its own stream."""
-    conversion = services["conversion"]
-    engine = conversion.framework_of(out)
-    if isinstance(engine, Adapter) and conversion.follows_its_framework(out) and engine.multiplies(out.dtype):
-        operands = [
-            conversion.convert(x, engine.name, copy=None, allow_readonly=True) for x in (first, second)
-        ]
-        engine.matmul(operands[0], operands[1], conversion.convert(out, engine.name))
+    engine = framework_of(out)
+    if isinstance(engine, Adapter) and follows_its_framework(out) and engine.multiplies(out.dtype):
+        operands = [convert(x, engine.name, copy=None, allow_readonly=True) for x in (first, second)]
+        engine.matmul(operands[0], operands[1], convert(out, engine.name))
     else:
         otherwise(first, second, out=out)
 

@@ -3,7 +3,7 @@
 from dlbridge.kernels import public_ops
 from dlbridge.kernels.frontend.planner import table_op
 from dlbridge.kernels.ops import elementwise
-from dlbridge.kernels.ops.copying import COPYING
+from dlbridge.kernels.ops.copying import COPYING, assign
 from dlbridge.kernels.ops.cross_entropy import cross_entropy
 from dlbridge.kernels.ops.joining import JOINING
 from dlbridge.kernels.ops.matmul import matmul
@@ -32,3 +32,4 @@ OPS: dict[str, Op] = {
     for family in FAMILIES.values()
     for definition in family
 }
+REACHED_FROM_BELOW = {**OPS, "assign": assign}  # through registry.ops

@@ -22,6 +22,7 @@ import weakref
 import numpy
 
 from dlbridge import registry
+from dlbridge._copying import duplicate
 from dlbridge.kernels.runtime.placement import permit_move
 from dlbridge.stand_in import StandIn
 
@@ -45,7 +46,6 @@ cdef enum:
     OVERLAP_WORK = 100000  # past which NumPy takes two interleaved arrays to overlap
     HOST = -1
 
-cdef object services = registry.services
 cdef object REQUIRED = object(), OUT = "out"
 # How a compiled graph names an op. No other process has the same token, so no cached graph can go stale.
 by_token = weakref.WeakValueDictionary()
@@ -144,16 +144,16 @@ cdef class Op:
         return f"<dlbridge op {self.name}{self.__signature__}>"
 
     def __reduce__(self):
-        if services["ops"].get(self.name) is self:
+        if getattr(registry.ops, self.name, None) is self:
             return registry.load, (f"dlbridge:{self.name}",)
         if registry.is_importable(self):
             return self.__qualname__
-        return services["fuse"], (self.definition.function, self.definition.static)
+        return self.definition.pickled()
 
 
 cdef int load_definition(Op op) except -1:
     """The public ops exist from import on, but the table that defines them is slow to import, and waits."""
-    if op.plans is None and services["ops"].get(op.name) is not op:
+    if op.plans is None and getattr(registry.ops, op.name, None) is not op:
         raise TypeError(f"the op {op.name} is not defined")
     return 0
 
@@ -283,7 +283,7 @@ cdef object read_and_run(Op op, Bound* bound, list values):
         if type(values[slot]) is Tensor and place_of(op, <Tensor>values[slot]) != place:
             permit_move(op.name, values[slot].device, lead.device)
             if differentiable is None:  # else its framework moves it, and later its gradient
-                values[slot] = services["duplicate"](
+                values[slot] = duplicate(
                     values[slot], f"placement for {op.name}", "cpu" if place == HOST else place, None,
                     lead.source, lead.fixed_stream,
                 )
@@ -361,7 +361,7 @@ cdef bint separate_from_outs(list values, Py_ssize_t count, frozenset in_place) 
         for out_slot in range(count, len(values)):
             out = <Tensor>values[out_slot]
             if ranges_overlap(tensor, out) and not (same_view(tensor, out) and slot in in_place):
-                values[slot] = services["duplicate"](
+                values[slot] = duplicate(
                     tensor, "out overlaps this operand", None, None, out.source, out.fixed_stream
                 )
                 replaced = True
@@ -465,5 +465,3 @@ cdef Replay plan_call(Op op, list values, Py_ssize_t count, dict parameters, int
 
 for attribute in ("__signature__", "__doc__", "operands", "definition"):
     set_type_attribute(Op, attribute.encode(), DefinedLater(attribute))
-# Calls use the C slot. Only torch.compile, which cannot trace compiled code, looks this one up.
-set_type_attribute(Op, "__call__", services["traceable_call"])

@@ -21,7 +21,8 @@ import contextvars
 
 import numpy
 
-from dlbridge import registry, tracing
+from dlbridge import tracing
+from dlbridge._convert import convert
 
 cnp.import_array()
 
@@ -102,7 +103,7 @@ cdef object deliver(Tensor result, Adapter framework, bint captured):
     retain(result)
     if framework.accepts is None:
         return result
-    return registry.services["conversion"].convert(
+    return convert(
         result, framework.name, copy=None, stream=_streams.UNORDERED if captured else None
     )
 

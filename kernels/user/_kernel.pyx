@@ -14,15 +14,13 @@ from dlbridge.kernels.runtime._launch cimport Argument, Geometry, as_scalar, lau
 
 import numpy
 
-from dlbridge.registry import services
+from dlbridge.gpu import driver
 
 cdef enum:
     MAX_PARAMETERS = 128
     MAX_THREADS = 1024
 
 cdef tuple GRID_LIMITS = (2 ** 31 - 1, 65535, 65535), BLOCK_LIMITS = (MAX_THREADS, MAX_THREADS, 64)
-cdef dict SCALAR_RANKS = {bool: 0, int: 1, float: 2, complex: 3}
-cdef dict KIND_RANKS = {"bool": 0, "int": 1, "uint": 1, "float": 2, "complex": 3}
 cdef dict shared_allowances = {}  # by function handle
 
 
@@ -36,14 +34,18 @@ cdef class ArgumentCheck:
     cdef uintptr_t alignment
     cdef tuple dtypes
     cdef DType number  # for a parameter that takes a Python number
-    cdef int rank
+    cdef tuple scalar_types  # the Python numbers that it takes
+    cdef bint is_real
 
     def __cinit__(self, str kernel, int position, parameter):
+        from dlbridge.kernels.graph.promotion import WIDEST, holds
+
         self.label = f"argument {position + 1} of {kernel} ({parameter.text})"
         self.is_pointer, self.is_const, self.nbytes, self.alignment, self.dtypes, _ = parameter
         if not self.is_pointer:
             self.number = next((dtype for dtype in self.dtypes if dtype.itemsize == parameter.nbytes), None)
-            self.rank = -1 if self.number is None else KIND_RANKS[self.number.kind]
+            self.scalar_types = tuple([kind for kind in WIDEST if self.number is not None and holds(self.number, kind)])
+            self.is_real = self.number is not None and self.number.kind == "float"
 
     cdef Tensor take_array(self, object array):
         if not is_known_array(array) and as_scalar(array) is not None:
@@ -75,12 +77,12 @@ cdef class ArgumentCheck:
     cdef bytes take_value(self, object given, Argument* value):
         """Fill in `value` and return None, or return the argument's bytes."""
         scalar = as_scalar(given)
-        if scalar is None and self.rank < 0:
+        if scalar is None and self.number is None:
             return self.take_struct(given)
-        if scalar is None or <int>SCALAR_RANKS[type(scalar)] > self.rank:
+        if scalar is None or type(scalar) not in self.scalar_types:
             found = f"a {type(given).__name__}" if scalar is None else f"the {type(scalar).__name__} {scalar}"
             raise TypeError(f"{self.label} cannot take {found}")
-        if self.rank == 2 and self.nbytes < 4:
+        if self.is_real and self.nbytes < 4:
             with numpy.errstate(all="ignore"):
                 narrow = numpy.array(float(scalar), self.number.to_numpy())
             self.check_finite(scalar, float(narrow))
@@ -89,7 +91,7 @@ cdef class ArgumentCheck:
             pack_scalar(scalar, self.number, value)
         except (ValueError, OverflowError):
             raise ValueError(f"{self.label} is out of range: {scalar!r:.40}") from None
-        if self.rank == 2 and self.nbytes == 4:
+        if self.is_real and self.nbytes == 4:
             self.check_finite(scalar, value.float32[0])
         return None
 
@@ -122,25 +124,30 @@ cdef class Kernel:
     cdef dict functions  # by device
 
     def __init__(self, str source not None, str name not None, options=()):
+        from dlbridge.kernels.user.parameters import check_name, unique_options  # slow to import
+
         self.source = source.removeprefix("\ufeff")
         self.name = name.strip()
         self.options = (options,) if isinstance(options, str) else tuple(options)
-        self.build_options = services["signatures"].unique_options(source, self.options)
+        self.build_options = unique_options(source, self.options)
         self.functions = {}
-        services["signatures"].check_name(self.name)
+        check_name(self.name)
         if "\0" in source:
             raise ValueError("the source has a NUL character; was it read with the wrong encoding?")
 
     def compile(self, int architecture=80):
         """Compile now, which needs no GPU, and return the parameter types. A launch does this by itself."""
-        compiled = services["signatures"].compile_kernel(self.source, self.name, self.build_options, architecture)
+        from dlbridge.kernels.user.parameters import compile_kernel
+
+        compiled = compile_kernel(self.source, self.name, self.build_options, architecture)
         return tuple([parameter.text for parameter in compiled.parameters])
 
     cdef Handle function_on(self, int device_id) except 0:
         function = self.functions.get(device_id)
         if function is None:
-            load = services["signatures"].load_with_parameters
-            function, parameters = load(self.source, self.name, self.build_options, device_id)
+            from dlbridge.kernels.user.parameters import load_with_parameters
+
+            function, parameters = load_with_parameters(self.source, self.name, self.build_options, device_id)
             if len(parameters) > MAX_PARAMETERS:
                 raise ValueError(f"{self.name} has {len(parameters)} parameters; the limit is {<int>MAX_PARAMETERS}")
             self.checks = tuple([ArgumentCheck(self.name, *numbered) for numbered in enumerate(parameters)])
@@ -198,10 +205,10 @@ cdef double read_dimensions(object given, unsigned int* extents, tuple limits, s
 
 cdef int allow_shared(Handle function, unsigned int nbytes, int device_id) except -1:
     if nbytes > shared_allowances.get(function, 0):
-        limit = services["driver"].properties(device_id).max_shared_bytes
+        limit = driver.properties(device_id).max_shared_bytes
         if nbytes > limit:
             raise ValueError(f"{nbytes} bytes of shared memory were asked for, and a block can have {limit}")
-        services["driver"].allow_shared_memory(function, nbytes, device_id)
+        driver.allow_shared_memory(function, nbytes, device_id)
         shared_allowances[function] = nbytes
     return 0
 
@@ -269,4 +276,4 @@ cdef int first_device(tuple arguments) except -1:
             tensor = read_operand(given, True)
             if on_cuda(tensor.dl.device):
                 return tensor.dl.device.device_id
-    return services["driver"].current_device()
+    return driver.current_device()
