@@ -48,7 +48,13 @@ setup(
         include_path=[str(STAGED)],
         # The generated C fits only the NumPy that it was made with.
         build_dir=f"build/cython-numpy-{numpy.__version__}",
-        compiler_directives={"language_level": 3, "auto_pickle": False, "cdivision": True},
+        # Annotations are for readers: they add no checks and no conversions.
+        compiler_directives={
+            "language_level": 3,
+            "auto_pickle": False,
+            "cdivision": True,
+            "annotation_typing": False,
+        },
     ),
     options={"build_ext": {"parallel": os.cpu_count()}},
 )

@@ -7,6 +7,8 @@ from dlbridge._dtype cimport as_dtype
 from dlbridge._layout cimport is_dense
 from dlbridge._tensor cimport Tensor
 
+from typing import Any
+
 cdef enum:
     ANY, NON_NEGATIVE, DENSE, ROW_MAJOR
 
@@ -30,9 +32,9 @@ cdef class Accepts:
     """
 
     def __cinit__(
-        self, *, dtypes=STANDARD_DTYPES, devices=None, str strides="row-major", int alignment=0,
+        self, *, dtypes: Any = STANDARD_DTYPES, devices: Any = None, str strides="row-major", int alignment=0,
         bint read_only=False, bint versioned=False,
-    ):
+    ) -> None:
         if strides not in STRIDE_RULES:
             raise ValueError(f"strides must be one of {STRIDE_RULES}, not {strides!r}")
         if alignment & (alignment - 1) or not 0 <= alignment <= 256:

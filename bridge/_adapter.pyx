@@ -22,6 +22,8 @@ from dlbridge.gpu._ordering cimport hold_imported
 from dlbridge.gpu._streams cimport Stream, as_stream, handle_of, new_stream
 
 import contextlib
+from collections.abc import Sequence
+from typing import Any
 
 import numpy
 
@@ -41,7 +43,7 @@ cdef dict buffer_dtypes = {}  # by format
 cdef class HeldBuffer:
     cdef Py_buffer buffer
 
-    def __dealloc__(self):
+    def __dealloc__(self) -> None:
         PyBuffer_Release(&self.buffer)
 
 
@@ -54,16 +56,18 @@ cdef class Adapter(Source):
     immutable: whether the framework's arrays must never be written.
     """
 
-    def __cinit__(self):
+    def __cinit__(self) -> None:
         self.dialects = {}
 
-    def __init__(self, str name not None, Accepts accepts=None, *, has_streams=False, immutable=False):
+    def __init__(
+        self, str name not None, Accepts accepts=None, *, has_streams: bool = False, immutable: bool = False,
+    ) -> None:
         self.name = name
         self.accepts = accepts
         self.has_streams = has_streams
         self.immutable = immutable
 
-    def owns(self, cls):
+    def owns(self, cls: type) -> bool:
         """Whether `cls` is one of the framework's array types. Asked once per type."""
         return False
 
@@ -93,7 +97,7 @@ cdef class Adapter(Source):
         """Return the framework's array over a tensor that `accepts` allows, its stream already ordered."""
         raise NotImplementedError(f"the {self.name} adapter states what it accepts, but has no build()")
 
-    def check_consumable(self, tensor):
+    def check_consumable(self, tensor: Tensor) -> None:
         """Raise if `build` would refuse even a copy of this tensor. Asked before one is made or suggested."""
 
     cpdef object materialize(self, object array):
@@ -109,18 +113,18 @@ cdef class Adapter(Source):
         """Return a new array with this shape, element strides and dtype, or None to use dlbridge's memory."""
         return None
 
-    def using_stream(self, stream, device_id):
+    def using_stream(self, stream: Any, device_id: int) -> Any:
         """For `wrap`: a context manager that makes `stream` current. By default the framework keeps its own."""
         return contextlib.nullcontext()
 
-    def multiplies(self, dtype):
+    def multiplies(self, dtype: DType) -> bool:
         """Whether `matmul` can take two of the framework's CUDA arrays of this floating dtype."""
         return False
 
-    def matmul(self, first, second, out=None):
+    def matmul(self, first: Any, second: Any, out: Any = None) -> Any:
         raise NotImplementedError
 
-    def record(self, derivative, operands, device):
+    def record(self, derivative: Any, operands: Sequence[Any], device: "Device | None") -> Any:
         """Run a call whose operands need gradients. `device` is where, if some operand is elsewhere."""
         raise NotImplementedError
 
@@ -129,7 +133,10 @@ cdef class Adapter(Source):
         cdef Tensor tensor = tensor_from_managed(self, adopt_capsule(capsule))
         return self.settle(tensor, _streams.LEGACY if stream is None else as_stream(stream))
 
-    def from_pointer(self, owner, uintptr_t pointer, Layout layout not None, device, *, readonly, stream):
+    def from_pointer(
+        self, owner: object, uintptr_t pointer, Layout layout not None, device: object, *, readonly: bool,
+        stream: object,
+    ) -> Tensor:
         """For `read`: describe memory that `owner` keeps alive and that is ready on `stream`."""
         cdef Tensor tensor = tensor_from_layout(self, owner, <void*>pointer, layout, as_device(device).dl)
         tensor.readonly = readonly

@@ -38,7 +38,7 @@ ctypedef union Export:
 cdef class Managed:
     """Owns a producer's struct, and runs its deleter when dropped."""
 
-    def __dealloc__(self):
+    def __dealloc__(self) -> None:
         if self.versioned != NULL and self.versioned.deleter != NULL:
             self.versioned.deleter(self.versioned)
         if self.legacy != NULL and self.legacy.deleter != NULL:
@@ -147,13 +147,13 @@ cdef object export_capsule(const DLTensor* dl, uint64_t flags, object owner, bin
 
 
 @atexit.register
-def finish_deleters():
+def finish_deleters() -> None:
     """A thread that asks for the GIL during finalisation is killed mid-call, so let those asking finish."""
     while close_drops():
         time.sleep(0.001)
 
 
-def reset_in_child():
+def reset_in_child() -> None:
     forget_drops_under_way()
 
 

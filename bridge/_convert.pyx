@@ -15,6 +15,8 @@ from dlbridge.gpu cimport _streams
 from dlbridge.gpu._ordering cimport ready_as_tensor, ready_for_framework
 from dlbridge.gpu._streams cimport Stream, as_stream
 
+from typing import Any
+
 from dlbridge import tracing
 from dlbridge._accepts import STANDARD_DTYPES
 from dlbridge._copying import duplicate
@@ -95,7 +97,7 @@ cdef int label_for(Tensor tensor, Adapter target, Device wanted) except -1:
     return label if same_place(tensor.dl.device, wanted.dl) else 0
 
 
-def own_array(Tensor tensor not None):
+def own_array(Tensor tensor not None) -> Any:
     """The framework's own array that the Tensor was made from, if it still is just this view; else None."""
     if tensor.origin is None or tensor.fixed_stream is not None:
         return None
@@ -103,16 +105,16 @@ def own_array(Tensor tensor not None):
     return tensor.origin if same_view(current, tensor) and current.dtype is tensor.dtype else None
 
 
-def may_overlap(first, second):
+def may_overlap(first: object, second: object) -> bool:
     return ranges_overlap(read_operand(first, True), read_operand(second, True))
 
 
-def follows_its_framework(Tensor tensor not None):
+def follows_its_framework(Tensor tensor not None) -> bool:
     """Whether it is ready on its framework's current stream, and not on one of its own."""
     return tensor.fixed_stream is None
 
 
-def framework_of(array):
+def framework_of(array: object) -> "Source":
     """The adapter whose stream and allocator serve this array."""
     return (<Tensor>array).source if type(array) is Tensor else adapter_for(array)
 
@@ -183,7 +185,10 @@ cdef object share(object array, Adapter target, object copy, object device, obje
     return built
 
 
-def from_dlpack(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
+def from_dlpack(
+    x: object, /, *, copy: bool | None = False, device: object = None, stream: object = None,
+    bint allow_readonly=False,
+) -> Tensor:
     """A Tensor over any array, DLPack capsule, buffer, or object with an array interface."""
     cdef int mode = NEVER
     if copy is False and device is None and stream is None and not listeners:
@@ -191,7 +196,10 @@ def from_dlpack(x, /, *, copy=False, device=None, stream=None, bint allow_readon
     return share(x, _lookup.TENSOR_ADAPTER, copy, device, stream, allow_readonly)
 
 
-def convert(x, /, framework=None, *, like=None, copy=False, device=None, stream=None, bint allow_readonly=False):
+def convert(
+    x: object, /, framework: str | None = None, *, like: object = None, copy: bool | None = False,
+    device: object = None, stream: object = None, bint allow_readonly=False,
+) -> Any:
     """The memory of `x` as an array of the named framework, or of the framework that `like` belongs to.
 
     copy: False never copies, None copies only if it must, True always does.

@@ -92,7 +92,10 @@ cdef int move_bytes(Tensor target, Tensor tensor) except -1:
     return 0
 
 
-def duplicate(Tensor tensor not None, str reason, device=None, order=None, Source allocator=None, Stream stream=None):
+def duplicate(
+    Tensor tensor not None, str reason, device: object = None, order: str | None = None, Source allocator=None,
+    Stream stream=None,
+) -> Tensor:
     """A writable, 256-byte aligned copy.
 
     order: "C", "F", or None to keep the order of dense axes.

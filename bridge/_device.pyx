@@ -20,14 +20,14 @@ translators = {}  # by framework: what it means by a name like "/GPU:0", where i
 cdef class Device:
     """Where memory lives. It equals its own name, and every framework's device of that name."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         raise TypeError("a Device comes from Tensor.device; elsewhere, pass its name")
 
     @property
-    def index(self):
+    def index(self) -> int:
         return self.dl.device_id
 
-    def __eq__(self, other):
+    def __eq__(self, other: object) -> bool:
         if isinstance(other, str):
             return self.label == other
         if "device" not in type(other).__name__.lower():
@@ -37,13 +37,13 @@ cdef class Device:
         except ValueError:
             return False
 
-    def __hash__(self):
+    def __hash__(self) -> int:
         return hash(self.label)
 
-    def __repr__(self):
+    def __repr__(self) -> str:
         return self.label
 
-    def __reduce__(self):
+    def __reduce__(self) -> tuple | str:
         return as_device, ((<int>self.dl.device_type, self.dl.device_id),)
 
 

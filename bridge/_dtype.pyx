@@ -40,25 +40,25 @@ cdef PyObject* by_type_number[32]  # borrowed from by_fields
 cdef class DType:
     """An element type. It equals its own name, and every framework's dtype of that name."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         raise TypeError("a DType comes from Tensor.dtype; elsewhere, pass its name")
 
     @property
-    def code(self):
+    def code(self) -> int:
         """DLPack's type code."""
         return self.dl.code
 
     @property
-    def bits(self):
+    def bits(self) -> int:
         """The width of one lane."""
         return self.dl.bits
 
     @property
-    def lanes(self):
+    def lanes(self) -> int:
         return self.dl.lanes
 
     @property
-    def numpy(self):
+    def numpy(self) -> numpy.dtype:
         """The NumPy or ml_dtypes dtype; plain bytes where there is none."""
         return self.to_numpy()
 
@@ -68,11 +68,11 @@ cdef class DType:
         return self.cached_numpy
 
     @property
-    def dtype(self):
+    def dtype(self) -> numpy.dtype:
         """Lets NumPy, and the frameworks that follow it, take a DType wherever they take their own."""
         return self.to_numpy()
 
-    def __eq__(self, other):
+    def __eq__(self, other: object) -> bool:
         if type(other) is DType:
             return self is other
         if isinstance(other, str):
@@ -84,13 +84,13 @@ cdef class DType:
         except TypeError:
             return False
 
-    def __hash__(self):
+    def __hash__(self) -> int:
         return hash(self.name)
 
-    def __repr__(self):
+    def __repr__(self) -> str:
         return self.name
 
-    def __reduce__(self):
+    def __reduce__(self) -> tuple | str:
         return as_dtype, (self.name,)
 
 

@@ -12,6 +12,8 @@ from dlbridge.gpu cimport _streams
 from dlbridge.gpu._ordering cimport kept_stream, ready_for_capsule
 from dlbridge.gpu._streams cimport Stream, as_stream
 
+from typing import Any
+
 from dlbridge._copying import duplicate
 from dlbridge.gpu import driver
 from dlbridge.registry import frameworks
@@ -46,7 +48,9 @@ cdef int check_caller(Tensor tensor) except -1:
     return 0
 
 
-def export(Tensor tensor not None, stream, max_version, dl_device, copy):
+def export(
+    Tensor tensor not None, stream: object, max_version: tuple[int, int] | None, dl_device: Any, copy: bool | None,
+) -> object:
     cdef bint versioned = max_version is not None and max_version[0] >= 1
     cdef DLDevice device = tensor.dl.device if dl_device is None else as_device(tuple(dl_device)).dl
     cdef bint managed_to_host = device.device_type == kDLCPU and tensor.dl.device.device_type == kDLCUDAManaged

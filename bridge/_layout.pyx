@@ -9,6 +9,9 @@ from libc.stdint cimport int64_t, uint64_t
 from dlbridge._dtype cimport DType, dtype_from_dlpack
 from dlbridge.dlpack cimport DLDataType
 
+from collections.abc import Sequence
+from typing import Any
+
 # Sizes are summed as doubles, which cannot wrap, and held to this many bytes.
 cdef double LARGEST = 2.0 ** 62
 
@@ -105,7 +108,7 @@ cdef tuple scaled_tuple(int count, const int64_t* values, int64_t scale):
 cdef class Layout:
     """The shape, element strides and dtype of an array that is yet to be allocated or viewed."""
 
-    def __cinit__(self, shape, strides, DType dtype not None):
+    def __cinit__(self, shape: Sequence[int], strides: Any, DType dtype not None) -> None:
         cdef Extent extent
         cdef int axis
         check_ndim(len(shape))
@@ -124,10 +127,10 @@ cdef class Layout:
         self.dtype = dtype
         self.nbytes = (int(extent.size) * dtype.item_bits + 7) // 8
 
-    def __dealloc__(self):
+    def __dealloc__(self) -> None:
         PyMem_Free(self.axes)
 
-    def __repr__(self):
+    def __repr__(self) -> str:
         return f"Layout({self.shape}, {self.strides}, {self.dtype})"
 
 

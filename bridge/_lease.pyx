@@ -24,7 +24,7 @@ cdef class Lent:
     cdef object start
     cdef char* end
 
-    def __dealloc__(self):
+    def __dealloc__(self) -> None:
         if lent_at.get(self.start) == <uintptr_t><PyObject*>self:
             del lent_at[self.start]
 

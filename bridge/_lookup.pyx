@@ -52,7 +52,7 @@ cdef int forget_types() except -1:
     return 0
 
 
-def register(Adapter adapter not None):
+def register(Adapter adapter not None) -> None:
     """Add a framework. It replaces any adapter of the same name, and is asked about types first."""
     if not adapter.name:
         raise ValueError("the adapter has no name; call Adapter.__init__(self, name, accepts)")
@@ -112,7 +112,7 @@ cdef Adapter look_up_type(object cls):
     return <Adapter>adapter
 
 
-def adapter_of(array):
+def adapter_of(array: object) -> Adapter:
     return adapter_for(array)
 
 

@@ -11,6 +11,8 @@ from dlbridge._lookup cimport adapter_for
 from dlbridge._tensor cimport Tensor
 from dlbridge.gpu._streams cimport Stream, as_stream
 
+from collections.abc import Sequence
+
 import numpy
 
 from dlbridge._copying import duplicate
@@ -48,8 +50,10 @@ cdef bint has_layout(Tensor tensor, object layout) except -1:
     raise ValueError(f"layout must be 'C', 'F' or None, not {layout!r}")
 
 
-def require(x, /, *, dtype=None, shape=None, device=None, layout=None, bint writable=False, copy=False,
-            stream=None):
+def require(
+    x: object, /, *, dtype: object = None, shape: Sequence[int | None] | None = None, device: object = None,
+    layout: "Literal['C', 'F'] | None" = None, bint writable=False, copy: bool | None = False, stream: object = None,
+) -> Tensor:
     """A Tensor over `x`, checked.
 
     dtype: one dtype, or several to choose from. It is never converted.

@@ -17,6 +17,9 @@ from dlbridge.gpu cimport _streams
 from dlbridge.gpu._release cimport Block, allocate_on_stream
 from dlbridge.gpu._streams cimport Stream, as_stream, handle_of
 
+from collections.abc import Iterator
+from typing import Any
+
 import numpy
 
 from dlbridge import registry, tracing
@@ -101,51 +104,51 @@ cdef class Tensor:
     # Above NumPy's scalars, so that `scalar * tensor` is ours. Below arrays, so that `array += tensor` is theirs.
     __array_priority__ = -1
 
-    def __init__(self, *args, **kwargs):
+    def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("make a Tensor with dlbridge.from_dlpack(array)")
 
     @property
-    def shape(self):
+    def shape(self) -> tuple[int, ...]:
         return scaled_tuple(self.dl.ndim, self.dl.shape, 1)
 
     @property
-    def strides(self):
+    def strides(self) -> tuple[int, ...]:
         """In elements."""
         return scaled_tuple(self.dl.ndim, self.dl.strides, 1)
 
     @property
-    def ndim(self):
+    def ndim(self) -> int:
         return self.dl.ndim
 
     @property
-    def size(self):
+    def size(self) -> int:
         return self.extent.size
 
     @property
-    def nbytes(self):
+    def nbytes(self) -> int:
         return byte_count(self)
 
     @property
-    def device(self):
+    def device(self) -> "Device":
         return device_from_dlpack(self.dl.device)
 
     @property
-    def data_ptr(self):
+    def data_ptr(self) -> int:
         """The address of the first element; 0 when there is none."""
         self.source.verify(self)
         return <uintptr_t>self.dl.data + self.dl.byte_offset
 
     @property
-    def is_compact_row_major(self):
+    def is_compact_row_major(self) -> bool:
         """Axes of length 1 may have any stride, and an empty tensor is always compact."""
         return self.extent.row_major
 
     @property
-    def stream(self):
+    def stream(self) -> int | None:
         """The CUDA stream handle to launch work on now (1 is the default stream); None off CUDA."""
         return handle_of(stream_of(self)) if on_cuda(self.dl.device) else None
 
-    def __repr__(self):
+    def __repr__(self) -> str:
         notes = "" if self.extent.row_major else f", strides={self.strides}"
         if self.readonly:
             notes += ", readonly=True"
@@ -154,26 +157,29 @@ cdef class Tensor:
             f"data_ptr={<uintptr_t>self.dl.data:#x}, source={self.source.name!r})"
         )
 
-    def __dlpack_device__(self):
+    def __dlpack_device__(self) -> tuple[int, int]:
         return <int>self.dl.device.device_type, self.dl.device.device_id
 
-    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+    def __dlpack__(
+        self, *, stream: object = None, max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None, copy: bool | None = None,
+    ) -> Any:
         return export(self, stream, max_version, dl_device, copy)
 
-    def __getbuffer__(self, Py_buffer* view, int flags):
+    def __getbuffer__(self, Py_buffer* view, int flags) -> None:
         check_request(flags)
         publish(self, "a buffer")
         fill_buffer(view, flags, &self.dl, self.dtype, &self.extent, self.readonly)
         view.obj = self
 
-    def __releasebuffer__(self, Py_buffer* view):
+    def __releasebuffer__(self, Py_buffer* view) -> None:
         release_buffer(view)
 
-    def __array__(self, dtype=None, copy=None):
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> numpy.ndarray:
         array = convert(self, "numpy")
         return numpy.asarray(array, dtype=dtype, copy=copy)
 
-    def __array_function__(self, function, types, args, kwargs):
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """Keeps `numpy.mean(tensor)` NumPy's own, which would otherwise call the method of that name."""
         if not all([kind is Tensor or issubclass(kind, numpy.ndarray) for kind in types]):
             return NotImplemented
@@ -183,12 +189,12 @@ cdef class Tensor:
         return NO_ELEMENTS.__array_function__(function, (numpy.ndarray,), tuple(args), kwargs)
 
     @property
-    def __numpy_dtype__(self):
+    def __numpy_dtype__(self) -> numpy.dtype:
         """For numpy.result_type, which jax.numpy.asarray calls. It would refuse what `dtype` gives."""
         return self.dtype.to_numpy()
 
     @property
-    def __cuda_array_interface__(self):
+    def __cuda_array_interface__(self) -> dict[str, Any]:
         dtype = self.dtype.to_numpy()
         if not on_cuda(self.dl.device) or dtype.type.__module__ != "numpy" or dtype.kind == "V":
             raise AttributeError(f"__cuda_array_interface__ cannot describe {summary(self)}; use __dlpack__")
@@ -209,191 +215,191 @@ cdef class Tensor:
             "stream": self.stream,
         }
 
-    def __reduce_ex__(self, protocol):
+    def __reduce_ex__(self, protocol: int) -> tuple:
         from dlbridge import pickling
 
         return pickling.reduce(self, protocol)
 
     @property
-    def T(self):
+    def T(self) -> Tensor:
         """A view with the axes reversed."""
         return views.transpose(self)
 
     @property
-    def mT(self):
+    def mT(self) -> Tensor:
         """A view with the last two axes swapped."""
         return views.permute_dims(self, (*range(self.dl.ndim - 2), -1, -2))
 
-    def reshape(self, *shape):
+    def reshape(self, *shape: Any) -> Tensor:
         """A view with another shape, in row-major order. One extent may be -1."""
         return views.reshape(self, shape)
 
-    def view(self, dtype):
+    def view(self, dtype: object) -> Tensor:
         """The same bytes as another dtype. If the item size changes, so does the last extent."""
         return views.reinterpret(self, dtype)
 
-    def __getitem__(self, index):
+    def __getitem__(self, index: object) -> Tensor:
         return views.select(self, index)
 
-    def __setitem__(self, index, value):
+    def __setitem__(self, index: object, value: object) -> None:
         ops.assign(value, out=self[index])
 
-    def __len__(self):
+    def __len__(self) -> int:
         if self.dl.ndim == 0:
             raise TypeError("a 0-d Tensor has no length")
         return self.dl.shape[0]
 
-    def __iter__(self):
+    def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
 
-    def item(self):
+    def item(self) -> Any:
         """The only element, as a Python number. On CUDA the host waits for it."""
         if self.extent.size != 1:
             raise ValueError(f"a Tensor of shape {self.shape} is not one value; reduce it, with any() or all()")
         return convert(self, "numpy", copy=None, device="cpu").item()
 
-    def __bool__(self):
+    def __bool__(self) -> bool:
         return bool(self.item())
 
-    def __int__(self):
+    def __int__(self) -> int:
         return int(self.item())
 
-    def __float__(self):
+    def __float__(self) -> float:
         return float(self.item())
 
-    def __complex__(self):
+    def __complex__(self) -> complex:
         return complex(self.item())
 
-    def __richcmp__(self, other, int comparison):
+    def __richcmp__(self, other: object, int comparison) -> Tensor:
         return operate(COMPARISONS[comparison], self, other)
 
-    def __neg__(self):
+    def __neg__(self) -> Tensor:
         return ops.negative(self)
 
-    def __pos__(self):
+    def __pos__(self) -> Tensor:
         return ops.positive(self)
 
-    def __abs__(self):
+    def __abs__(self) -> Tensor:
         return ops.abs(self)
 
-    def __invert__(self):
+    def __invert__(self) -> Tensor:
         return ops.bitwise_invert(self)
 
-    def __add__(self, other):
+    def __add__(self, other: object) -> Tensor:
         return operate("add", self, other)
 
-    def __radd__(self, other):
+    def __radd__(self, other: object) -> Any:
         return operate("add", other, self)
 
-    def __iadd__(self, other):
+    def __iadd__(self, other: object) -> Tensor:
         return ops.add(self, other, out=self)
 
-    def __sub__(self, other):
+    def __sub__(self, other: object) -> Tensor:
         return operate("subtract", self, other)
 
-    def __rsub__(self, other):
+    def __rsub__(self, other: object) -> Any:
         return operate("subtract", other, self)
 
-    def __isub__(self, other):
+    def __isub__(self, other: object) -> Tensor:
         return ops.subtract(self, other, out=self)
 
-    def __mul__(self, other):
+    def __mul__(self, other: object) -> Tensor:
         return operate("multiply", self, other)
 
-    def __rmul__(self, other):
+    def __rmul__(self, other: object) -> Any:
         return operate("multiply", other, self)
 
-    def __imul__(self, other):
+    def __imul__(self, other: object) -> Tensor:
         return ops.multiply(self, other, out=self)
 
-    def __truediv__(self, other):
+    def __truediv__(self, other: object) -> Tensor:
         return operate("divide", self, other)
 
-    def __rtruediv__(self, other):
+    def __rtruediv__(self, other: object) -> Any:
         return operate("divide", other, self)
 
-    def __itruediv__(self, other):
+    def __itruediv__(self, other: object) -> Tensor:
         return ops.divide(self, other, out=self)
 
-    def __floordiv__(self, other):
+    def __floordiv__(self, other: object) -> Tensor:
         return operate("floor_divide", self, other)
 
-    def __rfloordiv__(self, other):
+    def __rfloordiv__(self, other: object) -> Any:
         return operate("floor_divide", other, self)
 
-    def __ifloordiv__(self, other):
+    def __ifloordiv__(self, other: object) -> Tensor:
         return ops.floor_divide(self, other, out=self)
 
-    def __mod__(self, other):
+    def __mod__(self, other: object) -> Tensor:
         return operate("remainder", self, other)
 
-    def __rmod__(self, other):
+    def __rmod__(self, other: object) -> Any:
         return operate("remainder", other, self)
 
-    def __imod__(self, other):
+    def __imod__(self, other: object) -> Tensor:
         return ops.remainder(self, other, out=self)
 
-    def __pow__(self, other):
+    def __pow__(self, other: object) -> Tensor:
         return operate("pow", self, other)
 
-    def __rpow__(self, other):
+    def __rpow__(self, other: object) -> Any:
         return operate("pow", other, self)
 
-    def __ipow__(self, other):
+    def __ipow__(self, other: object) -> Tensor:
         return ops.pow(self, other, out=self)
 
-    def __matmul__(self, other):
+    def __matmul__(self, other: object) -> Tensor:
         return operate("matmul", self, other)
 
-    def __rmatmul__(self, other):
+    def __rmatmul__(self, other: object) -> Any:
         return operate("matmul", other, self)
 
-    def __imatmul__(self, other):
+    def __imatmul__(self, other: object) -> Tensor:
         return ops.matmul(self, other, out=self)
 
-    def __lshift__(self, other):
+    def __lshift__(self, other: object) -> Tensor:
         return operate("bitwise_left_shift", self, other)
 
-    def __rlshift__(self, other):
+    def __rlshift__(self, other: object) -> Any:
         return operate("bitwise_left_shift", other, self)
 
-    def __ilshift__(self, other):
+    def __ilshift__(self, other: object) -> Tensor:
         return ops.bitwise_left_shift(self, other, out=self)
 
-    def __rshift__(self, other):
+    def __rshift__(self, other: object) -> Tensor:
         return operate("bitwise_right_shift", self, other)
 
-    def __rrshift__(self, other):
+    def __rrshift__(self, other: object) -> Any:
         return operate("bitwise_right_shift", other, self)
 
-    def __irshift__(self, other):
+    def __irshift__(self, other: object) -> Tensor:
         return ops.bitwise_right_shift(self, other, out=self)
 
-    def __and__(self, other):
+    def __and__(self, other: object) -> Tensor:
         return operate("bitwise_and", self, other)
 
-    def __rand__(self, other):
+    def __rand__(self, other: object) -> Any:
         return operate("bitwise_and", other, self)
 
-    def __iand__(self, other):
+    def __iand__(self, other: object) -> Tensor:
         return ops.bitwise_and(self, other, out=self)
 
-    def __or__(self, other):
+    def __or__(self, other: object) -> Tensor:
         return operate("bitwise_or", self, other)
 
-    def __ror__(self, other):
+    def __ror__(self, other: object) -> Any:
         return operate("bitwise_or", other, self)
 
-    def __ior__(self, other):
+    def __ior__(self, other: object) -> Tensor:
         return ops.bitwise_or(self, other, out=self)
 
-    def __xor__(self, other):
+    def __xor__(self, other: object) -> Tensor:
         return operate("bitwise_xor", self, other)
 
-    def __rxor__(self, other):
+    def __rxor__(self, other: object) -> Any:
         return operate("bitwise_xor", other, self)
 
-    def __ixor__(self, other):
+    def __ixor__(self, other: object) -> Tensor:
         return ops.bitwise_xor(self, other, out=self)
 
 
@@ -401,7 +407,7 @@ for method_name, method in METHODS.items():
     set_type_attribute(Tensor, method_name.encode(), method)
 
 
-def import_method_bodies():
+def import_method_bodies() -> None:
     """These modules need Tensor, so they can be imported only once this one has loaded."""
     global convert, export, is_operand, views
     from dlbridge import views

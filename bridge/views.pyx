@@ -10,6 +10,7 @@ from dlbridge._lookup cimport adapter_for
 from dlbridge._tensor cimport Tensor, alias, byte_count, derive, seal, summary
 
 import operator
+from collections.abc import Iterable, Sequence
 
 from dlbridge._convert import from_dlpack
 from dlbridge.stand_in import StandIn
@@ -88,7 +89,7 @@ cdef Py_ssize_t checked_position(object item, int axis, int64_t extent) except -
     return item + extent if item < 0 else item
 
 
-def select(array, index):
+def select(array: object, index: object) -> Tensor:
     """Basic indexing."""
     cdef Tensor tensor = as_tensor(array)
     cdef tuple items = index if type(index) is tuple else (index,)
@@ -123,7 +124,7 @@ def select(array, index):
     return view_of(tensor, ndim, shape, strides, offset)
 
 
-def permute_dims(x, /, axes):
+def permute_dims(x: object, /, axes: Iterable[int]) -> Tensor:
     """A Tensor over `x` with its axes in this order."""
     x = as_viewable(x)
     if type(x) is not Tensor:
@@ -146,7 +147,7 @@ def permute_dims(x, /, axes):
     raise ValueError(f"axes {axes} must name each of the {tensor.dl.ndim} axes once")
 
 
-def transpose(Tensor tensor not None):
+def transpose(Tensor tensor not None) -> Tensor:
     cdef Tensor view = derive(as_tensor(tensor), tensor.dl.ndim)
     cdef int axis, last = tensor.dl.ndim - 1
     for axis in range(tensor.dl.ndim):
@@ -155,7 +156,7 @@ def transpose(Tensor tensor not None):
     return view
 
 
-def broadcast_to(x, /, shape):
+def broadcast_to(x: object, /, shape: int | Sequence[int]) -> Tensor:
     """A Tensor over `x`, repeated to this shape. It is read-only if any element repeats."""
     cdef int64_t new_shape[MAX_NDIM]
     x = as_viewable(x)
@@ -180,7 +181,7 @@ def broadcast_to(x, /, shape):
     return view
 
 
-def split(x, /, sections, axis=0):
+def split(x: object, /, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
     """Tensors over parts of `x`: that many equal ones, or cut at these indices, as in `numpy.split`."""
     tensor = as_viewable(x)
     cdef int along = checked_axis(axis, tensor.ndim)
@@ -216,7 +217,7 @@ cdef bint fit_shape(int ndim, int64_t* shape, int64_t size) noexcept:
     return True
 
 
-def reshape(array, tuple arguments):
+def reshape(array: object, tuple arguments) -> Tensor:
     cdef Tensor tensor = as_tensor(array)
     cdef int64_t shape[MAX_NDIM]
     cdef int64_t strides[MAX_NDIM]
@@ -249,7 +250,7 @@ cdef object recount(object count, DType old, DType new):
     return None if rest or abs(whole) >> 62 else whole
 
 
-def reinterpret(Tensor tensor not None, dtype):
+def reinterpret(Tensor tensor not None, dtype: object) -> Tensor:
     cdef DType old = tensor.dtype, new = as_dtype(dtype)
     cdef Tensor view = alias(tensor)
     cdef int axis, last = view.dl.ndim - 1
@@ -271,7 +272,7 @@ def reinterpret(Tensor tensor not None, dtype):
     return view
 
 
-def raw_bytes(Tensor tensor not None):
+def raw_bytes(Tensor tensor not None) -> Tensor:
     """The memory of a compact tensor, as one axis of uint8."""
     cdef Tensor view = derive(tensor, 1)
     view.dtype = as_dtype("uint8")
@@ -280,7 +281,7 @@ def raw_bytes(Tensor tensor not None):
     return view
 
 
-def from_raw_bytes(Tensor raw not None, shape, DType dtype not None, bint readonly):
+def from_raw_bytes(Tensor raw not None, shape: Sequence[int], DType dtype not None, bint readonly) -> Tensor:
     """The reverse of raw_bytes()."""
     cdef int64_t extents[MAX_NDIM]
     cdef Tensor view = derive(raw, read_extents(shape, extents))

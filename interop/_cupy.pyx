@@ -35,6 +35,8 @@ cdef extern from *:
     object new_instance(object maker, object cls, tuple arguments)
     object construct(object cls, tuple arguments)
 
+from typing import Any
+
 import cupy
 
 from dlbridge._accepts import STANDARD_DTYPES
@@ -58,7 +60,7 @@ cdef object get_memory = MemoryPointer.mem, get_owner = getattr(UnownedMemory, "
 cdef object is_row_major = getattr(ndarray, "_c_contiguous", None)  # private, and quicker than the strides
 
 
-def owner_inside(array):
+def owner_inside(array: object) -> Any:
     memory = read_attribute(get_memory, read_attribute(get_data, array))
     return read_attribute(get_owner, memory) if type(memory) is UnownedMemory else None
 
@@ -67,7 +69,7 @@ if get_owner is not None:
     _release.unwrappers[ndarray] = owner_inside
 
 
-def private_constructor():
+def private_constructor() -> Any:
     """The base class and the step that ndarray() uses, to skip its Python frames; (None, None) if they have changed."""
     try:
         base = ndarray.__base__
@@ -84,7 +86,7 @@ def private_constructor():
 cdef class CuPyAdapter(Adapter):
     cdef object get_current_stream, null_stream, alloc, base, initialize
 
-    def __init__(self):
+    def __init__(self) -> None:
         if cupy.cuda.runtime.is_hip:
             raise ImportError("dlbridge orders CUDA streams only, and this CuPy is built for ROCm")
         Adapter.__init__(self, "cupy", ACCEPTS, has_streams=True)
@@ -94,7 +96,7 @@ cdef class CuPyAdapter(Adapter):
         self.alloc = cupy.cuda.alloc
         self.base, self.initialize = private_constructor()
 
-    def owns(self, cls):
+    def owns(self, cls: type) -> bool:
         return issubclass(cls, ndarray)
 
     cpdef Tensor read(self, object array, object consumer):
@@ -147,13 +149,13 @@ cdef class CuPyAdapter(Adapter):
         self.initialize(array, shape, scalar_type, pointer, strides, None)
         return array
 
-    def using_stream(self, stream, device_id):
+    def using_stream(self, stream: object, device_id: int) -> Any:
         return cupy.cuda.Stream.from_external(stream)
 
-    def multiplies(self, dtype):
+    def multiplies(self, dtype: Any) -> bool:
         return dtype != "bfloat16"
 
-    def matmul(self, first, second, out=None):
+    def matmul(self, first: Any, second: Any, out: Any = None) -> Any:
         with driver.on_device(first.data.device_id):
             return cupy.matmul(first, second, out=out)
 

@@ -49,11 +49,11 @@ cdef int check_subclass(object array) except -1:
 
 @cython.final
 cdef class NumPyAdapter(Adapter):
-    def __init__(self):
+    def __init__(self) -> None:
         Adapter.__init__(self, "numpy", ACCEPTS)
         self.has_storage = True
 
-    def owns(self, cls):
+    def owns(self, cls: type) -> bool:
         return issubclass(cls, numpy.ndarray)
 
     cpdef Tensor read(self, object array, object consumer):

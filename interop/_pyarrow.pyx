@@ -6,13 +6,15 @@ from dlbridge._tensor cimport Tensor
 
 import pyarrow as pa
 
+from typing import Any
+
 from dlbridge._lookup import adapter_named
 
 cdef tuple _NUMBERS = (pa.FloatingPointArray, pa.IntegerArray)
 cdef tuple MAX_VERSION = (1, 0)
 
 
-def _read_only(view):
+def _read_only(view: Any) -> Any:
     view.flags.writeable = False
     return adapter_named("numpy").read(view, None)
 
@@ -53,7 +55,7 @@ def _refusal(kind: object, nulls: int) -> BufferError:
 cdef class ArrowAdapter(Adapter):
     cdef bint versioned
 
-    def __init__(self):
+    def __init__(self) -> None:
         Adapter.__init__(self, "pyarrow", immutable=True)
         try:
             pa.array([0]).__dlpack__(max_version=MAX_VERSION)
@@ -61,7 +63,7 @@ cdef class ArrowAdapter(Adapter):
         except TypeError:  # an older release
             self.versioned = False
 
-    def owns(self, cls):
+    def owns(self, cls: type) -> bool:
         return issubclass(cls, pa.Array | pa.ChunkedArray | pa.Tensor)
 
     cpdef Tensor read(self, object array, object consumer):

@@ -9,26 +9,41 @@ cdef enum:
     TORCH, CUPY, NUMPY, JAX, TENSORFLOW
 
 
-def to_torch(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
+def to_torch(
+    x: object, /, *, copy: bool | None = False, device: object = None, stream: object = None,
+    bint allow_readonly=False,
+) -> "torch.Tensor":
     """The memory of `x` as a torch tensor. The keywords are those of `convert`."""
     return share(x, builtin_adapter(TORCH, "torch"), copy, device, stream, allow_readonly)
 
 
-def to_cupy(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
+def to_cupy(
+    x: object, /, *, copy: bool | None = False, device: object = None, stream: object = None,
+    bint allow_readonly=False,
+) -> "cupy.ndarray":
     """The memory of `x` as a CuPy array. The keywords are those of `convert`."""
     return share(x, builtin_adapter(CUPY, "cupy"), copy, device, stream, allow_readonly)
 
 
-def to_numpy(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
+def to_numpy(
+    x: object, /, *, copy: bool | None = False, device: object = None, stream: object = None,
+    bint allow_readonly=False,
+) -> "numpy.ndarray":
     """The memory of `x` as a NumPy array. The keywords are those of `convert`."""
     return share(x, builtin_adapter(NUMPY, "numpy"), copy, device, stream, allow_readonly)
 
 
-def to_jax(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
+def to_jax(
+    x: object, /, *, copy: bool | None = False, device: object = None, stream: object = None,
+    bint allow_readonly=False,
+) -> "jax.Array":
     """The memory of `x` as a JAX array. The keywords are those of `convert`."""
     return share(x, builtin_adapter(JAX, "jax"), copy, device, stream, allow_readonly)
 
 
-def to_tensorflow(x, /, *, copy=False, device=None, stream=None, bint allow_readonly=False):
+def to_tensorflow(
+    x: object, /, *, copy: bool | None = False, device: object = None, stream: object = None,
+    bint allow_readonly=False,
+) -> "tensorflow.Tensor":
     """The memory of `x` as a TensorFlow tensor. The keywords are those of `convert`."""
     return share(x, builtin_adapter(TENSORFLOW, "tensorflow"), copy, device, stream, allow_readonly)

@@ -8,6 +8,7 @@ from dlbridge._lookup cimport adapter_for, read_operand
 from dlbridge._tensor cimport Tensor, byte_count, end_byte, first_byte, recycle
 
 import sys
+from typing import Any
 
 cdef enum:
     LANES = 8  # independent chains of multiplications, which the processor overlaps
@@ -82,7 +83,7 @@ cdef uint64_t checksum_of(Tensor tensor) noexcept:
 cdef class Watch:
     """Sees any change to host memory, and on the GPU the writes that torch counts."""
 
-    def __init__(self, array):
+    def __init__(self, array: object) -> None:
         self.array, self.checksum = array, checksum_of(read_operand(array, False))
         if adapter_for(array).name == "torch" and not array.is_inference():
             self.version = array._version
@@ -99,7 +100,7 @@ cdef class Watch:
 cdef object holders_of_storage = None
 
 
-def find_holder_count(torch):
+def find_holder_count(torch: Any) -> Any:
     """torch's private count of who holds a storage if it means what we take it to, else False."""
     try:
         count = torch._C._storage_Use_Count

@@ -8,6 +8,8 @@ from dlbridge.kernels.runtime._launch cimport as_scalar
 import copy
 import numbers
 import operator
+from collections.abc import Callable
+from typing import Any
 
 import numpy
 
@@ -152,7 +154,7 @@ cdef class Mapper(Visitor):
         return self.function(array)
 
 
-def map_arrays(function, value, *, bint copies_containers=False):
+def map_arrays(function: Callable[[Any], Any], value: Any, *, bint copies_containers=False) -> Any:
     cdef Mapper mapper = Mapper.__new__(Mapper)
     mapper.function, mapper.copies_containers = function, copies_containers
     return mapper.visit(value)
@@ -167,7 +169,7 @@ cdef class Collector(Visitor):
         return array
 
 
-def arrays_in(value):
+def arrays_in(value: object) -> list[Any]:
     cdef Collector collector = Collector.__new__(Collector)
     collector.found = []
     collector.visit(value)

@@ -17,6 +17,8 @@ import functools
 import re
 import sys
 import types
+from collections.abc import Callable
+from typing import Any
 
 import numpy
 
@@ -172,7 +174,7 @@ cdef class Wrapped:
     cdef readonly object backward
     cdef readonly object copy
 
-    def __init__(self, function, str framework not None, backward=None, copy=False):
+    def __init__(self, function: Any, str framework not None, backward: Any = None, copy: bool | None = False) -> None:
         if not callable(function) or not (backward is None or callable(backward)):
             raise TypeError(f"wrap takes functions, not {backward if callable(function) else function!r}")
         if framework not in registry.frameworks:
@@ -180,18 +182,18 @@ cdef class Wrapped:
         self.function, self.framework, self.backward, self.copy = function, framework, backward, copy
         functools.update_wrapper(self, function, updated=())
 
-    def __get__(self, instance, owner):
+    def __get__(self, instance: Any, owner: Any) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce__(self):
+    def __reduce__(self) -> tuple | str:
         if registry.is_importable(self):
             return self.__qualname__
         return Wrapped, (self.function, self.framework, self.backward, self.copy)
 
-    def __repr__(self):
+    def __repr__(self) -> str:
         return f"<{self.function!r}, wrapped for {self.framework}>"
 
-    def __call__(self, *args, **kwargs):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         lead = args[0] if args and is_array(args[0]) else next(iter(arrays_in((args, kwargs))), None)
         if lead is None:
             return self.function(*args, **kwargs)
@@ -265,7 +267,10 @@ cdef object convert_and_call(object function, tuple args, dict kwargs, Inward in
     return result if caller is inward.target else outward(caller).visit(result)
 
 
-def wrap(function, framework, backward=None, *, copy=False):
+def wrap(
+    function: Callable[..., Any], framework: str, backward: Callable[..., Any] | None = None, *,
+    copy: bool | None = False,
+) -> Wrapped:
     """Make `function`, which takes and returns arrays of `framework`, callable with any framework's.
 
     Results come back in the framework of the first array argument.

@@ -26,7 +26,7 @@ cdef Handle primary_contexts[MAX_DEVICES]
 cdef bint forked = False
 
 
-def forget_after_fork():
+def forget_after_fork() -> None:
     global usable, forked
     forked = forked or usable
     usable = False
@@ -114,6 +114,6 @@ cpdef void step_back(Outside outside) noexcept:
     leave_device(outside.pushed)
 
 
-def primary_context(int device_id):
+def primary_context(int device_id) -> int:
     leave_device(enter_device(device_id))
     return primary_contexts[device_id]

@@ -20,6 +20,8 @@ from dlbridge.gpu._streams cimport (
 
 import contextlib
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 from dlbridge import registry
 
@@ -211,7 +213,7 @@ cdef Stream working_stream(DLDevice device):
     return ambient_stream(device.device_id) if on_cuda(device) else None
 
 
-def producer_stream(stated, int device_id):
+def producer_stream(stated: object, int device_id) -> object:
     """The stream on which memory is ready, given what its `__cuda_array_interface__` states."""
     if stated is None:
         return join_ambient_streams(device_id)
@@ -282,7 +284,7 @@ cdef CallStreams join_streams(Tensor lead, list values):
 
 
 @contextlib.contextmanager
-def on_stream(Source framework, Stream stream, int device_id):
+def on_stream(Source framework, Stream stream, int device_id) -> Iterator[Any]:
     """Make `stream` the framework's current one. Its own stream is ordered before and after."""
     cdef Stream own = framework.stream_on(device_id)
     order(own, device_id, stream, device_id, f"{framework.name} changes stream")

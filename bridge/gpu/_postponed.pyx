@@ -14,6 +14,7 @@ import contextlib
 import gc
 import os
 import time
+from typing import Any
 
 from dlbridge.errors import CudaError
 
@@ -149,7 +150,7 @@ cpdef bint reclaim() except -1:
     return found
 
 
-def on_collection(phase, info):
+def on_collection(phase: Any, info: Any) -> None:
     """gc.collect() is how people ask for memory back, and how CuPy's pool does before it gives up."""
     global collection_was_asked_for
     if phase == "start":
@@ -203,7 +204,7 @@ cdef int reap_once() except -1:
     return 0
 
 
-def reap():
+def reap() -> None:
     global reaper_thread
     reaper_thread = PyThread_get_thread_ident()
     try:
@@ -217,7 +218,7 @@ def reap():
 
 
 @atexit.register
-def stop_reaper():
+def stop_reaper() -> None:
     """A thread that asks for the GIL during finalisation is killed mid-call, which a deleter may not survive."""
     global reaper_stopped
     reaper_stopped = True
@@ -225,7 +226,7 @@ def stop_reaper():
         pass
 
 
-def allow_reaper():
+def allow_reaper() -> None:
     """Only while none runs: after stop_reaper(), or in a forked child."""
     global reaper_runs, reaper_stopped, reaper_thread
     reaper_runs, reaper_stopped, reaper_thread = _thread.allocate_lock(), False, 0

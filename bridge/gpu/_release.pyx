@@ -103,11 +103,11 @@ cdef class Deallocation(Release):
 cdef class Loan:
     """An owner that runs its release when the last user lets go."""
 
-    def __cinit__(self):
+    def __cinit__(self) -> None:
         global live_loans
         live_loans += 1
 
-    def __dealloc__(self):
+    def __dealloc__(self) -> None:
         global live_loans
         live_loans -= 1
         if self.release is not None:

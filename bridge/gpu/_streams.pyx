@@ -28,13 +28,13 @@ cdef class Stream:
     """A stream handle, together with whatever keeps it alive."""
 
     @property
-    def handle(self):
+    def handle(self) -> int:
         return handle_of(self)
 
-    def __cuda_stream__(self):
+    def __cuda_stream__(self) -> tuple[int, int]:
         return 0, 0 if self.raw == LEGACY_HANDLE else handle_of(self)
 
-    def __repr__(self):
+    def __repr__(self) -> str:
         if self.raw == LEGACY_HANDLE:
             return "the default stream"
         return "the per-thread stream" if self.raw == PER_THREAD_HANDLE else f"stream {self.raw:#x}"

@@ -11,6 +11,7 @@ from dlbridge.gpu._streams cimport Stream, make_ready
 
 import functools
 import operator
+from typing import Any
 
 import jax
 import numpy as np
@@ -32,7 +33,7 @@ _DEFAULT_STREAM = 1
 
 
 @functools.cache
-def _placement(device):
+def _placement(device: object) -> Any:
     """JAX's device, and the stream on which it waits for memory from outside."""
     try:
         found = next(
@@ -50,33 +51,33 @@ def _placement(device):
 class _Offer:
     """One capsule, in the form that JAX's public import takes."""
 
-    def __init__(self, capsule, device):
+    def __init__(self, capsule: Any, device: object) -> None:
         self._capsule = capsule
         self._device = (1, 0) if device.platform == "cpu" else (2, device.local_hardware_id)
 
-    def __dlpack__(self, **_):
+    def __dlpack__(self, **_: object) -> Any:
         return self._capsule
 
-    def __dlpack_device__(self):
+    def __dlpack_device__(self) -> tuple[int, int]:
         return self._device
 
 
-def _has_cuda():
+def _has_cuda() -> bool:
     try:
         return bool(jax.local_devices(backend="cuda"))
     except RuntimeError:
         return False
 
 
-def _public_export(array, stream):
+def _public_export(array: object, stream: object) -> Any:
     return array.__dlpack__(stream=stream)
 
 
-def _public_import(capsule, device, stream, copy):
+def _public_import(capsule: Any, device: object, stream: object, copy: bool | None) -> Any:
     return jax.dlpack.from_dlpack(_Offer(capsule, device), copy=copy)
 
 
-def _entry_points():
+def _entry_points() -> tuple:
     """The compiled functions behind JAX's export and import if they work, else the public ones."""
     try:
         from jaxlib import _jax
@@ -92,7 +93,7 @@ def _entry_points():
     return _public_export, _public_import
 
 
-def _explain(array, error):
+def _explain(array: object, error: Exception) -> Exception:
     if isinstance(array, jax.core.Tracer):
         return BufferError("a traced JAX value has no memory; call dlbridge outside jit and grad")
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
@@ -109,13 +110,13 @@ cdef class JaxAdapter(Adapter):
     cdef object _export, _import
     cdef bint _has_cuda, _cpu_only
 
-    def __init__(self):
+    def __init__(self) -> None:
         Adapter.__init__(self, "jax", ACCEPTS, immutable=True)
         self._export, self._import = _entry_points()
         self._has_cuda = _has_cuda()
         self._cpu_only = jax.default_backend() == "cpu" and not self._has_cuda
 
-    def owns(self, cls):
+    def owns(self, cls: type) -> bool:
         return issubclass(cls, jax.Array | jax.core.Tracer)
 
     cpdef Tensor read(self, object array, object consumer):
@@ -167,7 +168,7 @@ cdef class JaxAdapter(Adapter):
         lent.owner = lend_memory(tensor, producer, reader)
         return lent
 
-    def check_consumable(self, tensor):
+    def check_consumable(self, tensor: Any) -> None:
         if tensor.dtype.name in _NEED_X64 and not jax.config.jax_enable_x64:
             raise BufferError(
                 f"JAX would narrow {tensor.dtype} to 32 bits; "

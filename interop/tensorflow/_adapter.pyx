@@ -13,6 +13,7 @@ from dlbridge.gpu._streams cimport block_host
 import operator
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import tensorflow as tf
 
@@ -31,13 +32,13 @@ cdef frozenset _EXPORTABLE = frozenset([tf.as_dtype(name).as_datatype_enum for n
 cdef object _EagerTensor = tf.__internal__.EagerTensor
 
 
-def _entry_points():
+def _entry_points() -> tuple:
     """How to get a dtype's number, to export and to import: the compiled functions if they work."""
     try:
         from tensorflow.python.eager import context
         from tensorflow.python.pywrap_tfe import TFE_FromDlpackCapsule, TFE_ToDlpackCapsule
 
-        def import_(capsule):
+        def import_(capsule: Any) -> Any:
             handle = context.context()._context_handle
             if handle is None:
                 return tf.experimental.dlpack.from_dlpack(capsule)
@@ -53,12 +54,12 @@ def _entry_points():
     return operator.attrgetter("dtype.as_datatype_enum"), public.to_dlpack, public.from_dlpack
 
 
-def _tape_queries():
+def _tape_queries() -> Any:
     """Whether no tape or forward accumulator is recording, and whether one follows any of some tensors."""
     try:
         from tensorflow.python.pywrap_tfe import TFE_Py_TapeSetIsEmpty, TFE_Py_TapeSetPossibleGradientTypes
 
-        def probe():
+        def probe() -> Any:
             with tf.device("CPU"), tf.GradientTape() as tape:
                 watched, other = tf.constant([1.0]), tf.constant([2.0])
                 tape.watch(watched)
@@ -82,14 +83,14 @@ def _tape_queries():
 cdef class TensorFlowAdapter(Adapter):
     cdef object _dtype_number, _export, _import, _no_tape, _is_followed, _gpus
 
-    def __init__(self):
+    def __init__(self) -> None:
         Adapter.__init__(self, "tensorflow", ACCEPTS, immutable=True)
         self._dtype_number, self._export, self._import = _entry_points()
         self._no_tape, self._is_followed = _tape_queries()
         self._gpus = Gpus(self._export)
         _device.translators[self.name] = self._gpus.device_named
 
-    def owns(self, cls):
+    def owns(self, cls: type) -> bool:
         return issubclass(cls, tf.Tensor | tf.Variable | tf.SparseTensor | tf.RaggedTensor)
 
     cpdef Tensor read(self, object array, object consumer):

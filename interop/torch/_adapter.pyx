@@ -25,6 +25,9 @@ cdef extern from *:
     """
     object ask(object function)  # function(), without the interpreter's checks around a C call
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch.autograd import forward_ad
 
@@ -90,7 +93,7 @@ cdef class TorchAdapter(ExchangeAdapter):
     cdef object empty_strided, empty_on_cpu, empty_on_current_gpu, current_gpu, bump_versions
     cdef int gpu_count  # 0 until torch has started CUDA for us
 
-    def __init__(self):
+    def __init__(self) -> None:
         Adapter.__init__(self, "torch", ACCEPTS, has_streams=True)
         self.has_storage = True
         self.api = find_exchange_api(TorchTensor)
@@ -100,7 +103,7 @@ cdef class TorchAdapter(ExchangeAdapter):
         self.empty_on_cpu, self.empty_on_current_gpu, self.current_gpu = checks.private_allocators()
         self.bump_versions = checks.version_bumper()
 
-    def owns(self, cls):
+    def owns(self, cls: type) -> bool:
         return issubclass(cls, TorchTensor | torch.fx.Proxy)
 
     cpdef Tensor read(self, object array, object consumer):
@@ -170,15 +173,15 @@ cdef class TorchAdapter(ExchangeAdapter):
         note_loan(array, tensor)
         return array
 
-    def using_stream(self, stream, device_id):
+    def using_stream(self, stream: object, device_id: int) -> Any:
         _, handle = stream.__cuda_stream__()
         own = torch.cuda.ExternalStream(handle, device_id) if handle else torch.cuda.default_stream(device_id)
         return torch.cuda.stream(own)
 
-    def multiplies(self, dtype):
+    def multiplies(self, dtype: Any) -> bool:
         return torch.cuda.is_initialized() or torch.cuda.is_available()
 
-    def matmul(self, first, second, out=None):
+    def matmul(self, first: Any, second: Any, out: Any = None) -> Any:
         if out is not None:  # which autocast leaves alone
             return torch.matmul(first, second, out=out)
         if not torch.is_autocast_enabled():
@@ -186,16 +189,16 @@ cdef class TorchAdapter(ExchangeAdapter):
         with torch.autocast("cuda", enabled=False):
             return torch.matmul(first, second)
 
-    def record(self, derivative, operands, device):
+    def record(self, derivative: Any, operands: Any, device: object) -> Any:
         global record_call
         if record_call is None:  # a program that only exchanges tensors never loads the autograd node
             from dlbridge.interop.torch._node import record as record_call
         return record_call(derivative, operands, device)
 
-    def permute_dims(self, array, axes):
+    def permute_dims(self, array: object, axes: Sequence[int]) -> Any:
         return array.permute(axes)
 
-    def broadcast_to(self, array, shape):
+    def broadcast_to(self, array: object, shape: Sequence[int]) -> Any:
         return array.broadcast_to(shape)
 
     cpdef int mark_written(self, Tensor tensor) except -1:

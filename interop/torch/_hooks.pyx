@@ -2,6 +2,8 @@
 
 from dlbridge._types cimport set_type_attribute
 
+from typing import Any
+
 from dlbridge._tensor import Tensor
 from dlbridge.interop.torch import dynamo_hook
 from dlbridge.kernels.runtime._dispatch import Op
@@ -9,7 +11,7 @@ from dlbridge.kernels.runtime._dispatch import Op
 cdef object call = None
 
 
-def __torch_function__(cls, function, types, args=(), kwargs=None):
+def __torch_function__(cls, function: Any, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
     global call
     if call is None:
         from dlbridge.interop.torch.function import call

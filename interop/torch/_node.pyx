@@ -3,6 +3,8 @@
 cimport cython
 from dlbridge._attributes cimport call_method, read_attribute
 
+from typing import Any
+
 import torch
 
 from dlbridge.interop._shortcuts import to_torch
@@ -21,7 +23,7 @@ cdef class Binding:
     cdef Py_ssize_t result_count
     cdef bint returns_tuple
 
-    def __cinit__(self, derivative):
+    def __cinit__(self, derivative: Any) -> None:
         self.forward, self.pullback, self.arrays = derivative.forward, derivative.pullback, derivative.arrays
         self.saved_arrays, self.saved_numbers = derivative.saved_arrays, derivative.saved_numbers
         self.constant_outputs = tuple([number for number, has in enumerate(derivative.differentiable) if not has])
@@ -30,7 +32,7 @@ cdef class Binding:
 
 class DlbridgeOp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, Binding binding, *operands):
+    def forward(ctx: Any, Binding binding, *operands: Any) -> Any:
         returned = binding.forward(operands)
         cdef tuple outputs = returned if type(returned) is tuple else (returned,)
         cdef tuple values = operands + outputs
@@ -44,7 +46,7 @@ class DlbridgeOp(torch.autograd.Function):
         return returned
 
     @staticmethod
-    def backward(ctx, *grads):
+    def backward(ctx: Any, *grads: Any) -> tuple:
         cdef Binding binding
         cdef list seeds = [], seeded = []
         binding, numbers = ctx.call
@@ -72,7 +74,7 @@ cdef object compiled_apply = super(torch.autograd.Function, DlbridgeOp).apply
 cdef object is_transformed = getattr(torch._C, "_are_functorch_transforms_active", None)
 
 
-def record(derivative, tuple operands, device):
+def record(derivative: Any, tuple operands, device: object) -> Any:
     """`device` is where the op runs, if some operand is elsewhere."""
     cdef Binding binding = derivative.binding
     if binding is None:

@@ -10,6 +10,8 @@ from dlbridge.gpu cimport _release
 from dlbridge.gpu._release cimport Loan, loan_stream
 from dlbridge.gpu._streams cimport Stream, as_stream, same_stream
 
+from typing import Any
+
 import torch
 
 cdef object TorchTensor = torch.Tensor, Parameter = torch.nn.Parameter
@@ -17,11 +19,11 @@ cdef str LOAN = "_dlbridge_loan_stream"
 cdef dict lasting_streams = {}  # torch's objects, by device and handle
 
 
-def stream_of_loan(storage):
+def stream_of_loan(storage: Any) -> Any:
     return vars(storage).get(LOAN)
 
 
-def owner_inside(Lease lease):
+def owner_inside(Lease lease) -> Any:
     return lease.owner
 
 

@@ -18,6 +18,7 @@ from dlbridge._tensor cimport Tensor, end_byte, first_byte, reference_count
 import contextlib
 import gc
 import warnings
+from typing import Any
 
 import torch
 
@@ -44,7 +45,7 @@ cdef class Substitute:
 
     cdef object target
 
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+    def __torch_dispatch__(self, function: Any, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
         return args[0] if function is DETACH else self.target
 
 

@@ -18,6 +18,8 @@ from dlbridge.kernels.runtime._settings cimport are_unchangeable, frozen, key_of
 
 import os
 import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy
 
@@ -83,7 +85,7 @@ cdef class Op:
     cdef dict plans  # None until the op is defined
     cdef Replay last_replay
 
-    def __cinit__(self, str name not None):
+    def __cinit__(self, str name not None) -> None:
         self.name = name
         token = f"{name}:{os.urandom(8).hex()}"
         vars(self).update(__name__=name, __qualname__=name, token=token)
@@ -91,7 +93,10 @@ cdef class Op:
         self.vectorcall = <void*>call
         enable_vectorcall(self, &self.vectorcall)
 
-    def define(self, signature, operands, planner, definition=None, doc=None, *, variadic=False, static=False):
+    def define(
+        self, signature: "Signature", operands: Sequence[str], planner: "Planner", definition: object = None,
+        doc: str | None = None, *, variadic: bool = False, static: bool = False,
+    ) -> Op:
         parameters = signature.parameters
         self.operand_count = len(operands)
         self.slot_names = (*operands, "out", *[key for key in parameters if key not in (*operands, "out")])
@@ -112,7 +117,7 @@ cdef class Op:
         self.plans = {}
         return self
 
-    def invoke(self, operands, parameters):
+    def invoke(self, operands: Sequence[Any], parameters: Mapping[str, Any]) -> Any:
         """Call with the operands in order, and every other parameter by name."""
         cdef Bound bound
         values = bind_by_name(self, operands, parameters, &bound)
@@ -121,7 +126,7 @@ cdef class Op:
         finally:
             del values
 
-    def derivative(self, operands, parameters, needed):
+    def derivative(self, operands: Sequence[Any], parameters: Mapping[str, Any], needed: Sequence[bool]) -> Any:
         """What `invoke` would give a framework to record, if just these operands needed a gradient."""
         cdef Bound bound
         cdef Tensor tensor, lead = None
@@ -136,14 +141,14 @@ cdef class Op:
         return find_replay(self, &bound, values, place_of(self, lead)).derivative
 
     @property
-    def generation(self):
+    def generation(self) -> str:
         """What `watcher()` says. A compiler that guards on this attribute asks it before each call."""
         return "" if self.watcher is None else self.watcher()
 
-    def __repr__(self):
+    def __repr__(self) -> str:
         return f"<dlbridge op {self.name}{self.__signature__}>"
 
-    def __reduce__(self):
+    def __reduce__(self) -> tuple | str:
         if getattr(registry.ops, self.name, None) is self:
             return registry.load, (f"dlbridge:{self.name}",)
         if registry.is_importable(self):
@@ -161,10 +166,10 @@ cdef int load_definition(Op op) except -1:
 class DefinedLater:
     """An attribute that define() sets, which hides this one."""
 
-    def __init__(self, name):
+    def __init__(self, name: str) -> None:
         self.name = name
 
-    def __get__(self, op, owner):
+    def __get__(self, op: Any, owner: Any) -> Any:
         if op is None:
             return None
         load_definition(op)

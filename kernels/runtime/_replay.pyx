@@ -18,6 +18,7 @@ from dlbridge.gpu._ordering cimport CallStreams, empty_beside, join_streams
 from dlbridge.kernels.runtime._launch cimport Argument, Geometry, launch_kernel, pack_scalar
 
 import contextvars
+from typing import Any
 
 import numpy
 
@@ -49,7 +50,7 @@ cdef class KernelLaunch:
     cdef Geometry geometry
     cdef tuple arguments  # a slot's number, that and an offset, or bytes to pass by value
 
-    def __cinit__(self, launch, int slots):
+    def __cinit__(self, launch: Any, int slots) -> None:
         self.name = launch.name
         self.function = launch.function
         self.geometry.grid = launch.grid
@@ -89,7 +90,7 @@ cdef Tensor tensor_inside(Tensor whole, Layout layout, Py_ssize_t offset):
     return part
 
 
-def array_inside(cnp.ndarray whole not None, Layout layout not None, Py_ssize_t offset):
+def array_inside(cnp.ndarray whole not None, Layout layout not None, Py_ssize_t offset) -> numpy.ndarray:
     """A view that starts `offset` bytes from the first element. The plan answers for its bounds."""
     cdef DLTensor part
     part.data = <char*>cnp.PyArray_DATA(whole) + offset
@@ -119,7 +120,7 @@ cdef object host_view(object value):
 
 @cython.final
 cdef class Replay:
-    def __cinit__(self, str name, plan, int operand_count):
+    def __cinit__(self, str name, plan: Any, int operand_count) -> None:
         self.name = name
         self.operand_count = operand_count
         self.results = tuple([<Layout?>layout for layout in plan.results])

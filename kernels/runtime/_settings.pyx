@@ -19,13 +19,13 @@ cdef class Identity:
 
     cdef object value
 
-    def __cinit__(self, value):
+    def __cinit__(self, value: object) -> None:
         self.value = value
 
-    def __hash__(self):
+    def __hash__(self) -> int:
         return id(self.value)
 
-    def __eq__(self, other):
+    def __eq__(self, other: object) -> bool:
         return type(other) is Identity and (<Identity>other).value is self.value
 
 

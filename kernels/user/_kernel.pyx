@@ -12,6 +12,9 @@ from dlbridge.gpu._driver_table cimport Handle
 from dlbridge.gpu._ordering cimport CallStreams, join_streams
 from dlbridge.kernels.runtime._launch cimport Argument, Geometry, as_scalar, launch_kernel, pack_scalar
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy
 
 from dlbridge.gpu import driver
@@ -37,7 +40,7 @@ cdef class ArgumentCheck:
     cdef tuple scalar_types  # the Python numbers that it takes
     cdef bint is_real
 
-    def __cinit__(self, str kernel, int position, parameter):
+    def __cinit__(self, str kernel, int position, parameter: Any) -> None:
         from dlbridge.kernels.graph.promotion import WIDEST, holds
 
         self.label = f"argument {position + 1} of {kernel} ({parameter.text})"
@@ -123,7 +126,7 @@ cdef class Kernel:
     cdef tuple checks
     cdef dict functions  # by device
 
-    def __init__(self, str source not None, str name not None, options=()):
+    def __init__(self, str source not None, str name not None, options: Any = ()) -> None:
         from dlbridge.kernels.user.parameters import check_name, unique_options  # slow to import
 
         self.source = source.removeprefix("\ufeff")
@@ -135,7 +138,7 @@ cdef class Kernel:
         if "\0" in source:
             raise ValueError("the source has a NUL character; was it read with the wrong encoding?")
 
-    def compile(self, int architecture=80):
+    def compile(self, int architecture=80) -> tuple[str, ...]:
         """Compile now, which needs no GPU, and return the parameter types. A launch does this by itself."""
         from dlbridge.kernels.user.parameters import compile_kernel
 
@@ -154,7 +157,7 @@ cdef class Kernel:
             self.functions[device_id] = function
         return function
 
-    def __getitem__(self, configuration):
+    def __getitem__(self, configuration: Any) -> Launcher:
         if type(configuration) is not tuple or not 2 <= len(<tuple>configuration) <= 3:
             raise TypeError(f"launch as k[grid, block] or k[grid, block, shared_bytes], not k[{configuration}]")
         cdef tuple parts = <tuple>configuration
@@ -169,17 +172,17 @@ cdef class Kernel:
             launcher.geometry.shared_bytes = parts[2]
         return launcher
 
-    def __call__(self, *args, **kwargs):
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         raise TypeError(f"give the launch's size first: {self.name}[grid, block](...)")
 
-    def __reduce__(self):
+    def __reduce__(self) -> tuple | str:
         return Kernel, (self.source, self.name, self.options)
 
-    def __repr__(self):
+    def __repr__(self) -> str:
         return f"<dlbridge kernel {self.name}>"
 
 
-def kernel(source, name, *, options=()):
+def kernel(source: str, name: str, *, options: Sequence[str] = ()) -> Kernel:
     """The `__global__` function `name` of this CUDA C++ source, such as "scale" or "scale<float>".
 
     It is compiled at its first launch. `options` go to NVRTC.
@@ -222,7 +225,7 @@ cdef class Launcher:
     cdef Geometry geometry
     cdef bint is_empty
 
-    def __call__(self, *arguments):
+    def __call__(self, *arguments: object) -> None:
         cdef Argument values[MAX_PARAMETERS]
         cdef void* addresses[MAX_PARAMETERS]
         cdef Kernel kernel = self.kernel
