@@ -3,10 +3,7 @@
 """`convert`, for each built-in framework."""
 
 from dlbridge._convert cimport share
-from dlbridge._lookup cimport builtin_adapter
-
-cdef enum:
-    TORCH, CUPY, NUMPY, JAX, TENSORFLOW
+from dlbridge._lookup cimport adapter_named
 
 
 def to_torch(
@@ -14,7 +11,7 @@ def to_torch(
     bint allow_readonly=False,
 ) -> "torch.Tensor":
     """The memory of `x` as a torch tensor. The keywords are those of `convert`."""
-    return share(x, builtin_adapter(TORCH, "torch"), copy, device, stream, allow_readonly)
+    return share(x, adapter_named("torch"), copy, device, stream, allow_readonly)
 
 
 def to_cupy(
@@ -22,7 +19,7 @@ def to_cupy(
     bint allow_readonly=False,
 ) -> "cupy.ndarray":
     """The memory of `x` as a CuPy array. The keywords are those of `convert`."""
-    return share(x, builtin_adapter(CUPY, "cupy"), copy, device, stream, allow_readonly)
+    return share(x, adapter_named("cupy"), copy, device, stream, allow_readonly)
 
 
 def to_numpy(
@@ -30,7 +27,7 @@ def to_numpy(
     bint allow_readonly=False,
 ) -> "numpy.ndarray":
     """The memory of `x` as a NumPy array. The keywords are those of `convert`."""
-    return share(x, builtin_adapter(NUMPY, "numpy"), copy, device, stream, allow_readonly)
+    return share(x, adapter_named("numpy"), copy, device, stream, allow_readonly)
 
 
 def to_jax(
@@ -38,7 +35,7 @@ def to_jax(
     bint allow_readonly=False,
 ) -> "jax.Array":
     """The memory of `x` as a JAX array. The keywords are those of `convert`."""
-    return share(x, builtin_adapter(JAX, "jax"), copy, device, stream, allow_readonly)
+    return share(x, adapter_named("jax"), copy, device, stream, allow_readonly)
 
 
 def to_tensorflow(
@@ -46,4 +43,4 @@ def to_tensorflow(
     bint allow_readonly=False,
 ) -> "tensorflow.Tensor":
     """The memory of `x` as a TensorFlow tensor. The keywords are those of `convert`."""
-    return share(x, builtin_adapter(TENSORFLOW, "tensorflow"), copy, device, stream, allow_readonly)
+    return share(x, adapter_named("tensorflow"), copy, device, stream, allow_readonly)
