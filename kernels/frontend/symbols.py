@@ -151,7 +151,7 @@ class ArraySymbol(Symbol, ArrayMethods):
         self._tracing, self._array, self._is_argument = tracing, array, is_argument
         # For a view: what it is a view of, and what that held at the time.
         self._base: tuple[ArraySymbol, Recorded] | None = None
-        self._is_pair_in_torch = False
+        self._may_be_taken_for_a_pair = False
 
     @property
     def _term(self) -> Recorded:
@@ -208,7 +208,7 @@ class ArraySymbol(Symbol, ArrayMethods):
 
     def __getitem__(self, index: Any) -> "ArraySymbol":
         items = tuple(map(_fixed_index, index if type(index) is tuple else (index,)))
-        if self._is_pair_in_torch and type(index) is int:
+        if self._may_be_taken_for_a_pair and type(index) is int:
             raise TypeError(
                 "on a torch tensor x.max(axis)[0] would be the values, and here it is their first row; "
                 "write dlbridge.max(x, axis=...) or dlbridge.argmax"
@@ -247,10 +247,10 @@ class ArraySymbol(Symbol, ArrayMethods):
         return self.permuted((*range(self.ndim - 2), -1, -2))
 
     def max(self, axis: Any = None, **keywords: Any) -> Any:
-        return _pair_in_torch(super().max(axis, **keywords), axis)
+        return _mark_as_pair_like(super().max(axis, **keywords), axis)
 
     def min(self, axis: Any = None, **keywords: Any) -> Any:
-        return _pair_in_torch(super().min(axis, **keywords), axis)
+        return _mark_as_pair_like(super().min(axis, **keywords), axis)
 
     def __getattr__(self, name: str) -> NoReturn:
         # hasattr() would take an AttributeError for an answer, and the real argument may have the attribute.
@@ -278,8 +278,8 @@ class ScalarSymbol(Symbol):
         raise TypeError(self._why_no_value)
 
 
-def _pair_in_torch(result: ArraySymbol, axis: object) -> ArraySymbol:
-    result._is_pair_in_torch = axis is not None
+def _mark_as_pair_like(result: ArraySymbol, axis: object) -> ArraySymbol:
+    result._may_be_taken_for_a_pair = axis is not None
     return result
 
 
