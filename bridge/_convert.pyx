@@ -9,7 +9,7 @@ from dlbridge._adapter cimport Adapter
 from dlbridge._device cimport Device, as_device, on_cuda, on_host, same_place
 from dlbridge._lease cimport lend_host_memory
 from dlbridge._lookup cimport adapter_for, adapter_named, read_materialized, read_operand
-from dlbridge._tensor cimport Tensor, alias, byte_count, is_shared, ranges_overlap, same_view, summary
+from dlbridge._tensor cimport Tensor, alias, byte_count, is_shared, ranges_overlap, recycle, same_view, summary
 from dlbridge.dlpack cimport DLDeviceType, kDLCPU, kDLCUDA, kDLCUDAManaged
 from dlbridge.gpu cimport _streams
 from dlbridge.gpu._ordering cimport ready_as_tensor, ready_for_framework
@@ -180,7 +180,9 @@ cdef object share(object array, Adapter target, object copy, object device, obje
         return as_handle(tensor, consumer)
     if is_shared(tensor):
         tensor = alias(tensor)
-    return build(tensor, target, label, consumer)
+    built = build(tensor, target, label, consumer)
+    recycle(tensor)
+    return built
 
 
 def from_dlpack(

@@ -1,9 +1,11 @@
 cimport cython
 from cpython.object cimport PyObject
+from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t, uint64_t
 from dlbridge._capsule cimport Managed
 from dlbridge._dtype cimport DType
 from dlbridge._layout cimport Extent, Layout
+from dlbridge._types cimport has_weak_references
 from dlbridge.dlpack cimport DLDevice, DLTensor
 from dlbridge.gpu._release cimport Block
 from dlbridge.gpu._streams cimport Stream
@@ -13,6 +15,7 @@ cdef extern from "Python.h":
 
 cdef enum:
     INLINE_NDIM = 5
+    SPARES = 8
 
 cdef class Tensor
 
@@ -53,9 +56,15 @@ cdef class Tensor:
     cdef object __weakref__
 
 
+# Tensors that served one call. Reusing one is quicker than freeing it and making another.
+ctypedef struct Spares:
+    int count
+    PyObject* tensors[SPARES]
+
+cdef Spares spares
 cdef Source STANDALONE
 
-cdef Tensor new_tensor(Source source, object owner, int ndim)
+cdef Tensor fresh_tensor(int ndim)
 cdef int seal(Tensor tensor) except -1
 cdef int seal_byte_strides(Tensor tensor) except -1
 cdef Tensor tensor_from_dlpack(Source source, object owner, const DLTensor* dl, uint64_t flags)
@@ -72,6 +81,46 @@ cdef str summary(Tensor tensor)
 cdef inline bint is_shared(Tensor tensor) noexcept:
     """Whether anything but the caller's one variable refers to it."""
     return reference_count(<PyObject*>tensor) > 1
+
+
+cdef inline Tensor new_tensor(Source source, object owner, int ndim):
+    """The caller fills in dtype, data, device, shape and strides, and then calls seal()."""
+    cdef Tensor tensor
+    if spares.count and 0 <= ndim <= INLINE_NDIM:
+        spares.count -= 1
+        tensor = <Tensor>spares.tensors[spares.count]
+        Py_DECREF(tensor)
+    else:
+        tensor = fresh_tensor(ndim)
+    tensor.dl.strides = tensor.dl.shape + ndim
+    tensor.dl.ndim = ndim
+    tensor.source = source
+    tensor.owner = owner
+    return tensor
+
+
+cdef inline void recycle(Tensor tensor) noexcept:
+    """Offer a Tensor that the caller is about to drop for reuse."""
+    if is_shared(tensor) or has_weak_references(tensor) or tensor.dl.ndim > INLINE_NDIM:
+        return
+    tensor.owner = tensor.origin = tensor.storage = None
+    tensor.fixed_stream = None
+    tensor.dl.data, tensor.dl.byte_offset = NULL, 0
+    tensor.dl.ndim, tensor.dl.shape[0], tensor.extent.size = 1, 0, 0  # should a debugger come across it
+    tensor.readonly = tensor.needs_gradient = tensor.mirrors_origin = False
+    if spares.count < SPARES and tensor.borrowers is None:
+        Py_INCREF(tensor)
+        spares.tensors[spares.count] = <PyObject*>tensor
+        spares.count += 1
+
+
+cdef inline void recycle_all(list values) noexcept:
+    cdef Py_ssize_t position
+    cdef Tensor tensor
+    for position in range(len(values)):
+        if type(values[position]) is Tensor:
+            tensor, values[position] = <Tensor>values[position], None
+            recycle(tensor)
 
 
 cdef inline int retain(Tensor tensor) except -1:

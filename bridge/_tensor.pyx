@@ -422,18 +422,13 @@ cdef object operate(str name, object left, object right):
     return getattr(ops, name)(left, right)
 
 
-cdef Tensor new_tensor(Source source, object owner, int ndim):
-    """The caller fills in dtype, data, device, shape and strides, and then calls seal()."""
+cdef Tensor fresh_tensor(int ndim):
     cdef Tensor tensor = Tensor.__new__(Tensor)
     check_ndim(ndim)
     tensor.dl.shape = tensor.inline_axes
     if ndim > INLINE_NDIM:
         tensor.spilled_axes = bytearray(2 * ndim * sizeof(int64_t))
         tensor.dl.shape = <int64_t*><char*>tensor.spilled_axes
-    tensor.dl.strides = tensor.dl.shape + ndim
-    tensor.dl.ndim = ndim
-    tensor.source = source
-    tensor.owner = owner
     return tensor
 
 

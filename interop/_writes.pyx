@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 from dlbridge._device cimport on_host
 from dlbridge._lookup cimport adapter_for, read_operand
-from dlbridge._tensor cimport Tensor, byte_count, end_byte, first_byte
+from dlbridge._tensor cimport Tensor, byte_count, end_byte, first_byte, recycle
 
 import sys
 from typing import Any
@@ -91,7 +91,10 @@ cdef class Watch:
     cpdef bint saw_write(self) except -1:
         if self.version is not None and self.version != self.array._version:
             return True
-        return checksum_of(read_operand(self.array, False)) != self.checksum
+        cdef Tensor tensor = read_operand(self.array, False)
+        cdef bint changed = checksum_of(tensor) != self.checksum
+        recycle(tensor)
+        return changed
 
 
 cdef object holders_of_storage = None
@@ -142,6 +145,7 @@ cdef Watch watch_for_autograd(object array):
     ):
         watch = Watch.__new__(Watch)
         watch.array, watch.checksum = array, checksum_of(tensor)
+    recycle(tensor)
     return watch
 
 

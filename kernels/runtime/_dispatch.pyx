@@ -10,7 +10,7 @@ from dlbridge._buffer cimport numpy_view
 from dlbridge._device cimport on_cuda, on_host
 from dlbridge._layout cimport MAX_NDIM
 from dlbridge._lookup cimport adapter_for, is_known_array, read_operand
-from dlbridge._tensor cimport Tensor, alias, ranges_overlap, same_view, summary
+from dlbridge._tensor cimport Tensor, alias, ranges_overlap, recycle_all, same_view, summary
 from dlbridge._types cimport set_type_attribute
 from dlbridge.kernels.runtime._launch cimport as_scalar
 from dlbridge.kernels.runtime._replay cimport Replay
@@ -254,12 +254,15 @@ cdef object dispatch(Op op, Bound* bound):
         if given is not None and not is_known_array(given) and PyObject_TypeCheck(given, STAND_IN):
             parameters = parameters_of(op, settings_of(op, bound))
             return given.apply(op, given_operands(bound), parameters, <object>bound.out)
-    return read_and_run(op, bound)
+    cdef list values = [None] * bound.count
+    result = read_and_run(op, bound, values)
+    recycle_all(values)
+    return result
 
 
-cdef object read_and_run(Op op, Bound* bound):
+cdef object read_and_run(Op op, Bound* bound, list values):
+    """`values` receives the operands as Tensors and numbers, and then the results."""
     cdef Py_ssize_t slot, count = bound.count
-    cdef list values = [None] * count  # the operands as Tensors and numbers, and then the results
     cdef Tensor tensor, lead = None, differentiable = None
     cdef object lead_array = None, out = <object>bound.out
     for slot in range(count):

@@ -7,7 +7,7 @@ from libc.stdint cimport uintptr_t
 from dlbridge._device cimport on_cuda
 from dlbridge._dtype cimport DType
 from dlbridge._lookup cimport is_known_array, read_operand
-from dlbridge._tensor cimport Tensor, byte_count, summary
+from dlbridge._tensor cimport Tensor, byte_count, recycle_all, summary
 from dlbridge.gpu._driver_table cimport Handle
 from dlbridge.gpu._ordering cimport CallStreams, join_streams
 from dlbridge.kernels.runtime._launch cimport Argument, Geometry, as_scalar, launch_kernel, pack_scalar
@@ -267,6 +267,8 @@ cdef class Launcher:
         cdef CallStreams streams = join_streams(lead, kept)
         launch_kernel(streams, function, &self.geometry, addresses, kernel.name)
         streams.finish()
+        streams = lead = tensor = taken = None
+        recycle_all(kept)
 
 
 cdef int first_device(tuple arguments) except -1:
