@@ -23,7 +23,7 @@ class Program:
     """Arrays are numbered in this order: the targets, the loads, the positions."""
 
     def __init__(self, name: str, stage: Stage, device_id: int) -> None:
-        self.name, self.targets, self.device_id = name, stage.targets, device_id
+        self.name, self.targets, self.axes, self.device_id = name, stage.targets, stage.axes, device_id
         targets, rank = stage.targets, len(stage.shape)
         hidden = [node.position for node, _ in targets if isinstance(node, Reduce) and node.position]
         self.nodes = walk([*hidden, *(target.node for target in targets)])

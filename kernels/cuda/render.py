@@ -31,6 +31,9 @@ _HEADERS_OF_FAMILY = {
 # A template, so that it can come before the types of its parameters.
 _COMPUTE = """template <class Operands, class Inputs, class Results>
 INLINE void compute(const Operands& operands, const Inputs& inputs, Results& results, int lane) {"""
+_COMPUTE_UNIFORMS = """template <class Operands, class Inputs, class Row>
+INLINE void compute_uniforms(const Operands& operands, const Inputs& inputs, Row& row) {
+    [[maybe_unused]] constexpr int lane = 0;"""
 
 
 class Kernel(NamedTuple):
@@ -88,8 +91,6 @@ def load_program(
         is_last = isinstance(node, Reduce) and not program.totals
         name, how = ("REDUCTIONS", _reducer(node)) if is_last else ("OUTPUTS", accesses[array])
         lists[name].append((f"{array}, {node.dtype}, {how}", memory.address))
-    for number, node in enumerate(program.totals):
-        leaves[node] = f"inputs.total{number}"
     # Equal constants share a parameter, or a loop in a fused function would soon run out of them.
     numbers: dict[tuple[DType, Slot | bytes], int] = {}
     for node in program.nodes:
@@ -99,9 +100,10 @@ def load_program(
     lists["SCALARS"] = [(f"{number}, {dtype}", argument) for (dtype, argument), number in numbers.items()]
 
     lines = [_macro(name, (entry for entry, _ in entries)) for name, entries in lists.items()]
+    lines.append(_macro("POSITIONS", program.positions))
     if program.totals:
-        lines += _phase_lists(program, accesses)
-    lines += [_macro("POSITIONS", program.positions), _COMPUTE, *_statements(program, leaves), "}"]
+        lines += [*_phase_lists(program, accesses), *_uniforms(program, leaves)]
+    lines += [_COMPUTE, *_statements(program, leaves), "}"]
     dtypes = (node.dtype for node in program.nodes)
     function = load_variant(family, program.space, dtypes, constants, "\n".join(lines), program.device_id)
     return Kernel(function, [argument for entries in lists.values() for _, argument in entries])
@@ -111,13 +113,17 @@ def _macro(name: str, entries: Iterable[object]) -> str:
     return f"#define {name}(X)" + "".join(f" X({entry})" for entry in entries)
 
 
+def _reducer(node: Node) -> str:
+    assert isinstance(node, Reduce)
+    return f"{node.reducer.cuda}<{node.loop}>"
+
+
 def _phase_lists(program: Program, accesses: Sequence[Access]) -> list[str]:
     """A reduction's phase is the number of reductions that must finish, one after another, before it."""
     known_after: dict[Node, int] = {}
     for node in program.nodes:
-        known_after[node] = max(map(known_after.__getitem__, node.arguments), default=0) + isinstance(
-            node, Reduce
-        )
+        before = max(map(known_after.__getitem__, node.arguments), default=0)
+        known_after[node] = before + isinstance(node, Reduce)
     last = max(known_after.values())
     first_use = dict.fromkeys(program.nodes, last)
     for node in reversed(program.nodes):
@@ -132,29 +138,66 @@ def _phase_lists(program: Program, accesses: Sequence[Access]) -> list[str]:
     return [_macro("TOTALS", totals), _macro("PHASED", phased), f"constexpr int kLastPhase = {last};"]
 
 
-def _reducer(node: Node) -> str:
-    assert isinstance(node, Reduce)
-    return f"{node.reducer.cuda}<{node.loop}>"
+def _uniforms(program: Program, leaves: dict[Node, str]) -> list[str]:
+    """Compute once what is the same along a row, and add it to `leaves`.
+
+    The compiler would not see that by itself through a half type's conversions, which are assembly.
+    """
+    rank = len(program.space.shape)
+    uniform: dict[Node, None] = {}
+    for node in program.nodes:
+        if isinstance(node, Apply):
+            is_uniform = all(argument in uniform for argument in node.arguments)
+        else:
+            is_uniform = isinstance(node, Reduce) or not any(
+                node.strides_at(rank)[each] for each in program.axes
+            )
+        if is_uniform:
+            uniform[node] = None
+    totals = {node: f"row.total{number}" for number, node in enumerate(program.totals)}
+    computed = [node for node in uniform if isinstance(node, Apply)]
+    values = _Values(uniform, leaves | totals)
+    leaves |= {node: f"inputs.{text}" for node, text in totals.items()}
+    leaves |= {node: f"inputs.row.uniform{number}" for number, node in enumerate(computed)}
+    return [
+        _macro("UNIFORMS", (f"{number}, {node.dtype}" for number, node in enumerate(computed))),
+        _COMPUTE_UNIFORMS,
+        *values.declarations(),
+        *(f"    row.uniform{number} = {values.read(node)};" for number, node in enumerate(computed)),
+        "}",
+    ]
+
+
+class _Values:
+    """A C++ variable for each node. `leaves` gives the expressions of those that are not computed here."""
+
+    def __init__(self, nodes: Iterable[Node], leaves: Mapping[Node, str]) -> None:
+        self._names, self._leaves = {node: f"v{number}" for number, node in enumerate(nodes)}, leaves
+
+    def read(self, node: Node, dtype: DType | None = None) -> str:
+        return self._names[node] if dtype in (None, node.dtype) else f"convert<{dtype}>({self._names[node]})"
+
+    def declarations(self) -> Iterable[str]:
+        for node, name in self._names.items():
+            if node in self._leaves:
+                yield f"    [[maybe_unused]] const {node.dtype} {name} = {self._leaves[node]};"
+            elif isinstance(node, Apply):
+                expression = node.function.cuda.format(*map(self.read, node.arguments, node.loop))
+                yield f"    const {node.dtype} {name} = convert<{node.dtype}>({expression});"
 
 
 def _statements(program: Program, leaves: Mapping[Node, str]) -> Iterable[str]:
-    names = {node: f"v{number}" for number, node in enumerate(program.nodes)}
-
-    def read(node: Node, dtype: DType) -> str:
-        return names[node] if node.dtype is dtype else f"convert<{dtype}>({names[node]})"
-
-    for node in program.nodes:
-        if isinstance(node, Apply):
-            expression = node.function.cuda.format(*map(read, node.arguments, node.loop))
-            yield f"    const {node.dtype} {names[node]} = convert<{node.dtype}>({expression});"
-        elif node in leaves:
-            yield f"    const {node.dtype} {names[node]} = {leaves[node]};"
+    values = _Values(program.nodes, leaves)
+    yield from values.declarations()
     for number, total in enumerate(program.totals):
-        yield f"    results.term{number}[lane] = {read(total.arguments[0], total.loop)};"
+        yield f"    results.term{number}[lane] = {values.read(total.arguments[0], total.loop)};"
     for array, (node, _) in enumerate(program.targets):
         if isinstance(node, Reduce) and not program.totals:
             value, *rest = node.arguments
-            terms = [read(value, node.loop), *(names[each] for each in (*rest, node.position) if each)]
+            terms = [
+                values.read(value, node.loop),
+                *(values.read(each) for each in (*rest, node.position) if each),
+            ]
             yield f"    results.terms[lane].array{array} = {_reducer(node)}::term({', '.join(terms)});"
         else:
-            yield f"    results.array{array}.lanes[lane] = {names[node]};"
+            yield f"    results.array{array}.lanes[lane] = {values.read(node)};"

@@ -12,7 +12,7 @@ from dlbridge.kernels.runtime.plan import Launch
 _THREADS = 256  # of a block whose rows need fewer
 _MOST_THREADS = 1024
 _MOST_OUTER_THREADS = 512  # each has a place in shared memory for every reducer's state
-_HELD = 16  # elements of each input that a thread keeps in registers
+_HELD = 16  # elements of each input that a thread keeps in registers; fewer of a wide dtype, where it can
 _FEWEST_NEIGHBORS = 8  # rows to a block, when rows lie side by side: a memory sector of float32
 _WARP = 32
 LONGEST_ROW = _MOST_THREADS * _HELD
@@ -48,13 +48,14 @@ def rows_launch(program: Program, axes: Shape) -> Launch:
             accesses[array] = Access.REPEATED  # one value for each row
 
     packs = length // width
-    wanted = ceil_div(packs, _HELD // width)
+    elements = 4 * _HELD // max(total.loop.itemsize for total in program.totals)
+    wanted = ceil_div(packs, max(min(elements, _HELD) // width, 1))
     if inner:
         # Short rows are spread over a few threads all the same, so that a warp reads whole sectors.
-        members = ceil_power_of_two(max(wanted, min(packs, _FEWEST_NEIGHBORS)))
+        members = min(ceil_power_of_two(max(wanted, min(packs, _FEWEST_NEIGHBORS))), _MOST_THREADS)
         groups = max(_THREADS // members, 1)
     else:
-        members = ceil_power_of_two(wanted)
+        members = min(ceil_power_of_two(wanted), _MOST_OUTER_THREADS // _FEWEST_NEIGHBORS)
         groups = min(max(_THREADS // members, _WARP), _MOST_OUTER_THREADS // members)
     held = ceil_div(packs, members)
     constants = {

@@ -28,10 +28,10 @@ _VALUES = (bool, int, float, complex, str, bytes, range, type(None), type(...))
 _CONTAINERS = (list, set, dict)
 _PURE_MODULES = ("math", "cmath", "operator", "_operator", "numbers")
 _IMPURE_BUILTINS = ("__import__", "eval", "exec", "globals", "input", "open", "super")
-# The methods that namedtuple and dataclass write, which look at the fields alone.
+# What namedtuple, dataclass and Enum write into a class, which looks at the fields alone.
 _RECORD_METHODS = """__new__ __init__ __post_init__ __repr__ __eq__ __hash__ __lt__ __le__ __gt__ __ge__
     __setattr__ __delattr__ __getnewargs__ __getstate__ __setstate__ __replace__ __annotate_func__ _make
-    _replace _asdict""".split()  # noqa: SIM905
+    _replace _asdict _fields _field_defaults _generate_next_value_""".split()  # noqa: SIM905
 # Once in doubt, only so many more functions are searched for the classes and dtypes that they name.
 _SEARCHED_IN_DOUBT = 8
 
@@ -98,17 +98,20 @@ class Captures:
         elif kind is functools.partial:
             self._pending += value.func, value.args, value.keywords
         elif kind in _CONTAINERS:
-            self._uses_identity |= kind is not list and bool(value)
+            self._uses_identity |= kind is not list and any(type(key) is not str for key in value)
             self._pending += self._read(_contents, value)
         elif kind is slice:
             self._pending += value.start, value.stop, value.step
         elif isinstance(value, tuple | frozenset) and _has_no_code(kind):
             self._uses_identity |= isinstance(value, frozenset)
             self._pending += value
+            self._pending.append(getattr(value, "__dict__", None))
         elif dataclasses.is_dataclass(kind) and _has_no_code(kind):
             self._pending += [self._read(getattr, value, field.name) for field in dataclasses.fields(kind)]
+            self._pending.append(getattr(value, "__dict__", None))
         elif isinstance(value, enum.Enum) and _has_no_code(kind):
-            self._pending.append(value.value)
+            own = [name for name in vars(value) if not name.endswith("_")]
+            self._pending += [value.value, *(self._read(getattr, value, name) for name in own)]
         elif not _is_fixed(value):
             if isinstance(value, type) and hasattr(value, "shape") and hasattr(value, "dtype"):
                 self.array_class = value.__name__
@@ -163,8 +166,9 @@ def _contents(container: Any, _: object) -> tuple[object, ...]:
 
 
 def _foreign_dtype(value: object) -> DType | None:
-    is_scalar_class = isinstance(value, type) and (issubclass(value, np.generic) or hasattr(value, "dtype"))
-    if type(value) is DType or not (is_scalar_class or type(value).__name__.lower().endswith("dtype")):
+    is_scalar_class = isinstance(value, type) and issubclass(value, np.generic)
+    is_named_so = type(value).__name__.lower().endswith(("dtype", "scalarmeta"))
+    if type(value) is DType or not (is_scalar_class or is_named_so):
         return None
     try:
         return as_dtype(value)
@@ -181,6 +185,7 @@ def _has_no_code(kind: type) -> bool:
         or type(member).__name__ in ("_tuplegetter", "member_descriptor", "getset_descriptor")
         or (
             name.startswith("_")
+            and name.endswith("_")
             and not isinstance(member, FunctionType | property | classmethod | staticmethod)
         )
         for base in kind.__mro__

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from dlbridge.kernels.graph.casting import COPY, cast
 from dlbridge.kernels.graph.nodes import Apply, Assemble, Constant, Load, Node, Reduce, Window, walk
+from dlbridge.kernels.graph.promotion import FLOAT32, HALVES
 
 
 def as_result(node: Node) -> Node:
@@ -27,6 +28,8 @@ def simplified(results: Sequence[Node]) -> list[Node]:
         elif isinstance(node, Assemble):
             arguments = tuple(map(replace, arguments))
         renewed = node if arguments == node.arguments else replace(node, arguments=arguments)
+        if _rounds_a_total(renewed):
+            renewed = replace(arguments[0], dtype=node.dtype)
         canonical[node] = by_contents.setdefault(_contents(renewed), renewed)
     distinct: dict[Node, None] = {}
     for result in map(canonical.__getitem__, results):
@@ -34,6 +37,15 @@ def simplified(results: Sequence[Node]) -> list[Node]:
             result = replace(result) if isinstance(result, Apply | Reduce) else cast(result, result.dtype)
         distinct[result] = None
     return list(distinct)
+
+
+def _rounds_a_total(node: Node) -> bool:
+    """A reduction can round its own result to a half type, which saves the kernel after it."""
+    if not (isinstance(node, Apply) and node.function is COPY and node.dtype in HALVES):
+        return False
+    (total,) = node.arguments
+    same_layout = (total.shape, total.strides) == (node.shape, node.strides)
+    return isinstance(total, Reduce) and total.dtype is total.loop is FLOAT32 and same_layout
 
 
 def _contents(node: Node) -> tuple[object, ...]:

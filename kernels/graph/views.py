@@ -46,7 +46,7 @@ def view(node: Node, transform: Transform) -> Node:
     except BufferError:
         node = spread(cast(node, node.dtype), node.shape, dense_strides(node.shape))
         placed = place(node.shape, node.strides, transform)
-    if _is_all_of(node, placed):
+    if placed.shape == node.shape and _changes_nothing(node.shape, transform):
         return node
     if isinstance(node, Apply | Reduce) and (pushed := _pushed_to_leaves(node, transform, placed)):
         return pushed
@@ -58,12 +58,10 @@ def own_strides(shape: Shape, strides: Shape) -> Shape:
     return inherited_strides(shape, [broadcast_strides(shape, strides, len(shape))])
 
 
-def _is_all_of(node: Node, placed: Placed) -> bool:
-    rank = len(placed.shape)
-    return (
-        (placed.shape, placed.offset) == (node.shape, 0)
-        and broadcast_strides(placed.shape, placed.strides, rank) == node.strides_at(rank)
-    )  # fmt: skip
+def _changes_nothing(shape: Shape, transform: Transform) -> bool:
+    """Asked of distinct elements: transposing a broadcast array changes its gradient, if not its values."""
+    strides = dense_strides(shape)
+    return place(shape, strides, transform) == (shape, strides, 0)
 
 
 def _view_of_memory(node: Node, placed: Placed) -> Node:

@@ -2,6 +2,7 @@
 
 import builtins
 import dataclasses
+import enum
 import functools
 import gc
 import itertools
@@ -279,3 +280,46 @@ def test_static_functions_are_dropped_with_their_plans():
         op(ONE, function)
     gc.collect()
     assert len(functions) <= 1024
+
+
+@dataclasses.dataclass
+class WithExtra:
+    first: object
+
+
+class Described:
+    dtype = np.dtype("float32")
+
+
+class Mode(enum.Enum):
+    FAST = 1
+
+
+class Row(tuple):
+    pass
+
+
+@pytest.mark.parametrize("holder", [WithExtra(1), Described, Mode.FAST, Row()], ids=repr)
+def test_attributes_beyond_a_static_values_fields(holder, monkeypatch):
+    op = db.fuse(lambda x, holder: x * holder.extra, static="holder")
+    for number in (2, 3):
+        monkeypatch.setattr(holder, "extra", number, raising=False)
+        assert op(ONE, holder) == number
+
+
+def test_equal_records_with_other_extra_attributes():
+    op, first, second = (
+        db.fuse(lambda x, holder: x * holder.extra, static="holder"),
+        WithExtra(1),
+        WithExtra(1),
+    )
+    first.extra, second.extra = 2, 3
+    assert [op(ONE, each).item() for each in (first, second, first)] == [2, 3, 2]
+
+
+@pytest.mark.parametrize("value", [Mode.FAST, Frozen(1), Pair(1), np.float32, range(3)], ids=repr)
+def test_ordinary_static_values_are_traced_once(value):
+    traces = []
+    op = db.fuse(lambda x, value: traces.append(value) or x, static="value")
+    op(ONE, value), op(ONE, value)
+    assert traces == [value]

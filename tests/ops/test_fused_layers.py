@@ -92,6 +92,21 @@ def test_values_gradients_and_kernels(device, layer, shape):
         assert launches(events, f"{layer.__name__}_backward") <= (3 if layer in NORMS else 5)
 
 
+@pytest.mark.parametrize("layer", NORMS, ids=name_of)
+def test_a_half_types_backward_pass_takes_no_more_kernels(cuda, layer):
+    operands = operands_of((1100, 32), "bfloat16")
+    grad = sample((1100, 32), "bfloat16", seed=5)
+    with db.trace() as events:
+        _, gradients = differentiate(
+            layer, list(map(cuda.cupy, operands)), [True] * 3, lambda _: [cuda.cupy(grad)]
+        )
+    assert launches(events, f"{layer.__name__}_backward") <= 3
+    _, expected = differentiate(layer, list(map(widened, operands)), [True] * 3, lambda _: [widened(grad)])
+    for gradient, wanted in zip(gradients, expected, strict=True):
+        if wanted is not None:
+            np.testing.assert_allclose(widened(cuda.read(gradient)), wanted, atol=0.03 * abs(wanted).max())
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [

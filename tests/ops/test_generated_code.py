@@ -30,6 +30,13 @@ FAMILIES = {
         "bfloat16",
         (WIDE_LOAD, "shfl"),
     ),
+    "rows": (
+        db.fuse(lambda x: (x - x.mean(-1, keepdims=True)) / x.std(-1, ddof=0)[:, None]),
+        (6, 1024),
+        "bfloat16",
+        (*BOTH, "shfl"),
+    ),
+    "outer rows": (db.fuse(lambda x: x - x.mean(0)), (300, 40), "float32", (r"\.shared",)),
     "long softmax": (db.log_softmax, (2, 50257), "float32", (*BOTH, "shfl")),
 }
 
@@ -57,6 +64,7 @@ def test_family(cuda, monkeypatch, family):
     ptx = ptx_of(source)
     for pattern in patterns:
         assert re.search(pattern, ptx), pattern
+    assert ptx.count("sqrt.") <= 1, "what is the same along a row is computed once"
     assert not re.search(r"\b(div|rem)\.[su](32|64)", ptx)
     for architecture in (80, 90):
         # With a driver present, NVRTC would answer from its own cache, with no report.

@@ -300,3 +300,9 @@ def test_mixed_frameworks_on_a_side_stream(cuda):
     with cuda.using(cuda.stream("torch")):
         weights, other = leaf(4, 2).detach().cuda().requires_grad_(), cuda.cupy(values)
         assert gradcheck(lambda w: db.softmax(db.relu(db.matmul(other, w)), axis=1), [weights])
+
+
+def test_a_view_that_leaves_a_broadcast_arguments_values_as_they_are():
+    x, weights = leaf(1).expand(3, 3), leaf(3, 3, seed=1).detach()
+    (gradient,) = torch.autograd.grad(db.fuse(lambda x, w: x.T[::-1] * w)(x, weights).sum(), x)
+    torch.testing.assert_close(gradient, weights.flip(0).T)

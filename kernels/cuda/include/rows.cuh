@@ -4,6 +4,7 @@
 // Besides the lists of program.cuh, render.py defines kLastPhase and:
 //   TOTALS   X(n, dtype, reducer, the phase that finishes it)
 //   PHASED   X(n, access, the first phase that reads this input)
+//   UNIFORMS X(n, dtype), the values that are the same along a row, which `compute_uniforms` sets
 
 struct Rows {
     Axes<kKeptRank> kept;
@@ -11,8 +12,12 @@ struct Rows {
 };
 
 #define TOTAL_FIELD(n, T, Reducer, phase) T total##n;
+#define UNIFORM_FIELD(n, T) T uniform##n;
+struct RowValues {
+    TOTALS(TOTAL_FIELD) UNIFORMS(UNIFORM_FIELD)
+};
 struct RowInputs : Inputs<kWidth> {
-    TOTALS(TOTAL_FIELD)
+    RowValues row;
 };
 
 #define ROW_TERM_FIELD(n, T, Reducer, phase) Reducer::Term term##n[kWidth];
@@ -35,6 +40,7 @@ template <class Reducer, int Use> INLINE typename Reducer::State combine_over_ro
 struct Share {
     Offsets origin;
     Count member, members, packs;
+    RowValues row;
     RowInputs held[kHeld];
 
     INLINE bool has(int step) const { return member + step * members < packs; }
@@ -53,10 +59,8 @@ struct Share {
     if constexpr (phase == Phase) \
         state##n = absorb<kWidth>(Reducer{}, state##n, [&](int lane) { return results.term##n[lane]; });
 #define FINISH(n, T, Reducer, phase) \
-    if constexpr (phase == Phase) { \
-        const T total = convert<T>(Reducer::finish(combine_over_row<Reducer, n>(state##n), rows.along.size)); \
-        _Pragma("unroll") for (RowInputs& inputs : share.held) inputs.total##n = total; \
-    }
+    if constexpr (phase == Phase) \
+        share.row.total##n = convert<T>(Reducer::finish(combine_over_row<Reducer, n>(state##n), rows.along.size));
 // An output that is repeated along the row has one value for the whole of it.
 #define STORE_IN_ROW(n, T, access) \
     if constexpr (access != kRepeated) store_pack<n, access>(operands.array##n, place, results.array##n); \
@@ -70,10 +74,12 @@ template <int Phase> INLINE void run_from(const Operands& operands, const Rows& 
         [[maybe_unused]] RowInputs& inputs = share.held[step];
         PHASED(LOAD_IN_PHASE) POSITIONS(LOAD_POSITION)
     }
+    compute_uniforms(operands, share.held[0], share.row);
     TOTALS(START)
 #pragma unroll
     for (int step = 0; step < kHeld; ++step) {
         RowResults results;
+        share.held[step].row = share.row;
 #pragma unroll
         for (int lane = 0; lane < kWidth; ++lane) compute(operands, share.held[step], results, lane);
         if (!share.has(step)) continue;
@@ -95,6 +101,6 @@ extern "C" __global__ void __launch_bounds__(kThreads) dlbridge_rows(PARAMETERS 
     // Threads past the last row get an empty one, as they must still reach the barriers.
     const bool exists = row < rows.kept.size;
     Share share{rows.kept.locate(exists ? row : 0), kInner ? threadIdx.x : threadIdx.y,
-                kInner ? blockDim.x : blockDim.y, exists ? rows.along.size / kWidth : 0, {}};
+                kInner ? blockDim.x : blockDim.y, exists ? rows.along.size / kWidth : 0, {}, {}};
     run_from<0>(operands, rows, share);
 }
