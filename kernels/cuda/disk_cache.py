@@ -23,7 +23,7 @@ def _digest(name: str, body: bytes) -> bytes:
 
 
 def read(name: str) -> tuple[bytes, tuple[str, ...]] | None:
-    """The cubin and its symbols, or None if the entry is missing or damaged."""
+    """The compiled image and its symbols, or None if the entry is missing or damaged."""
     try:
         entry = (folder() / name).read_bytes()
     except OSError:
@@ -31,12 +31,12 @@ def read(name: str) -> tuple[bytes, tuple[str, ...]] | None:
     body = entry[_DIGEST_BYTES:]
     if entry[:_DIGEST_BYTES] != _digest(name, body):
         return None
-    symbols, _, cubin = body.partition(b"\n")
-    return cubin, tuple(symbols.decode().split())
+    symbols, _, image = body.partition(b"\n")
+    return image, tuple(symbols.decode().split())
 
 
-def write(name: str, cubin: bytes, symbols: tuple[str, ...]) -> None:
-    body = " ".join(symbols).encode() + b"\n" + cubin
+def write(name: str, image: bytes, symbols: tuple[str, ...]) -> None:
+    body = " ".join(symbols).encode() + b"\n" + image
     with contextlib.suppress(OSError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         # Renamed into place, so that another process never reads half an entry.

@@ -34,7 +34,7 @@ class Parameter(NamedTuple):
 
 
 class Compiled(NamedTuple):
-    cubin: bytes
+    image: bytes
     symbol: str
     parameters: tuple[Parameter, ...]
 
@@ -86,7 +86,7 @@ def compile_kernel(source: str, name: str, options: tuple[str, ...], architectur
         raise CompileError(f"cannot compile kernel {name}:\n{log.rstrip()}") from None
     symbol, encoded = binary.lowered_names
     return Compiled(
-        binary.cubin, symbol, tuple(_decode(int(code)) for code in re.findall(r"Lx(\d+)E", encoded))
+        binary.image, symbol, tuple(_decode(int(code)) for code in re.findall(r"Lx(\d+)E", encoded))
     )
 
 
@@ -95,4 +95,4 @@ def load_with_parameters(
     source: str, name: str, options: tuple[str, ...], device_id: int
 ) -> tuple[int, tuple[Parameter, ...]]:
     compiled = compile_kernel(source, name, options, driver.properties(device_id).architecture)
-    return driver.load_function(compiled.cubin, compiled.symbol, device_id), compiled.parameters
+    return driver.load_function(compiled.image, compiled.symbol, device_id), compiled.parameters

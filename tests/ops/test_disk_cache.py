@@ -20,7 +20,7 @@ def compiles(tmp_path, monkeypatch):
         compiler.compile_source.cache_clear()
         runs.clear()
         binary = compiler.compile_source(source, ("k",), architecture, options)
-        assert (binary.cubin[:4], binary.lowered_names) == (b"\x7fELF", ("_Z1kPi",))
+        assert (binary.image[:4], binary.lowered_names) == (b"\x7fELF", ("_Z1kPi",))
         return bool(runs)
 
     return compile_anew
@@ -29,7 +29,7 @@ def compiles(tmp_path, monkeypatch):
 def test_the_key_covers_source_options_architecture_and_compiler(compiles, monkeypatch):
     for variant in [{}, {"source": SOURCE + " "}, {"architecture": 90}, {"options": ("-DX",)}]:
         assert [compiles(**variant), compiles(**variant)] == [True, False]
-    monkeypatch.setattr(compiler, "version", lambda: (99, 0))
+    monkeypatch.setattr(compiler.target_for(80).toolchain.nvrtc, "version", (99, 0))
     assert compiles()
 
 

@@ -3,7 +3,6 @@
 import re
 
 import pytest
-from cuda.bindings import nvrtc
 from ops_support import sample
 
 import dlbridge as db
@@ -42,13 +41,7 @@ FAMILIES = {
 
 
 def ptx_of(source):
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
-    options = [b"--std=c++17", b"--gpu-architecture=compute_90", f"-I{compiler.include_folder()}".encode()]
-    nvrtc.nvrtcCompileProgram(program, len(options), options)
-    ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
-    nvrtc.nvrtcGetPTX(program, ptx)
-    nvrtc.nvrtcDestroyProgram(program)
-    return ptx.decode()
+    return compiler.run_nvrtc(source, (), compiler.target_for(90)._replace(as_ptx=True))[0].image.decode()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -68,8 +61,8 @@ def test_family(cuda, monkeypatch, family):
     assert not re.search(r"\b(div|rem)\.[su](32|64)", ptx)
     for architecture in (80, 90):
         # With a driver present, NVRTC would answer from its own cache, with no report.
-        options = (f"--gpu-architecture=sm_{architecture}", "--ptxas-options=-v")
-        options += ("--no-cache",) if compiler.version() >= (12, 9) else ()
-        _, report = compiler.run_nvrtc(source, (name,), options)
+        target = compiler.target_for(architecture)
+        options = ("--ptxas-options=-v", *["--no-cache"] * (target.toolchain.nvrtc.version >= (12, 9)))
+        _, report = compiler.run_nvrtc(source, (name,), target, options)
         assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
         assert "warning" not in report

@@ -8,15 +8,15 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_
 
 from simulator import tasks
 from simulator.errors import Fault, Refusal, Status
-from simulator.kernels import Function, Module
+from simulator.kernels import Function, Module, read_image
 from simulator.machine import DEVICES
 from simulator.streams import CaptureMode, Context, Event, Stream
 
 HOST_WAIT = "host wait"
 MAX_SHARED_BYTES = 227 * 1024
-CONCURRENT_MANAGED_ACCESS = 89
+MAJOR, MINOR, CONCURRENT_MANAGED_ACCESS = 75, 76, 89
 # Multiprocessors, sm_90 and shared memory come first.
-_ATTRIBUTES = {16: 4, 75: 9, 76: 0, 97: MAX_SHARED_BYTES, CONCURRENT_MANAGED_ACCESS: 1}
+_ATTRIBUTES = {16: 4, MAJOR: 9, MINOR: 0, 97: MAX_SHARED_BYTES, CONCURRENT_MANAGED_ACCESS: 1}
 _MAX_GRID, _MAX_BLOCK, _MAX_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024
 _ERROR_NAMES = {status: f"CUDA_ERROR_{status.name}".encode() for status in Status}
 _BEFORE_INIT = ("cuInit", "cuGetErrorName", "cuDriverGetVersion")
@@ -39,6 +39,7 @@ class Driver:
         self._initialized = False
         self._context_handles = {context: machine.add(context) for context in machine.contexts}
         self.attributes = dict(_ATTRIBUTES)
+        self.version = 13, 0
         self.calls = []  # names, with HOST_WAIT after each call that blocked
         self.injected = {}  # name: the status of its next call
         self.library = types.SimpleNamespace(
@@ -82,7 +83,7 @@ class Driver:
 
     @_takes(_IntOut)
     def cuDriverGetVersion(self, version):
-        version[0] = 13000
+        version[0] = 1000 * self.version[0] + 10 * self.version[1]
 
     @_takes(_IntOut)
     def cuDeviceGetCount(self, count):
@@ -225,7 +226,14 @@ class Driver:
         value[0] = {2: memory_type, 8: block.kind == "managed", 9: block.device}[attribute]
 
     @_takes(_AddressOut, _Address)
-    def cuModuleLoadData(self, module, image):
+    def cuModuleLoadData(self, module, address):
+        image, gpu = read_image(address), 10 * self.attributes[MAJOR] + self.attributes[MINOR]
+        if image.architecture > gpu or not (image.is_ptx or image.architecture // 10 == gpu // 10):
+            raise Refusal(Status.NO_BINARY_FOR_GPU)
+        if image.is_ptx and image.version > self.version:
+            raise Refusal(Status.UNSUPPORTED_PTX_VERSION)
+        if image.version[0] > self.version[0]:
+            raise Refusal(Status.INVALID_IMAGE)
         module[0] = self._machine.add(Module(image, self._machine.current_context()))
 
     @_takes(_AddressOut, _Address, c_char_p)

@@ -10,7 +10,7 @@ from cuda_harness import Harness, View, framework_of, torch_dtype
 from dlbridge.gpu import _postponed, driver
 from dlbridge.kernels.cuda import compiler
 from simulator import kernels, tasks
-from simulator.driver import CONCURRENT_MANAGED_ACCESS, Driver
+from simulator.driver import CONCURRENT_MANAGED_ACCESS, MAJOR, MINOR, Driver
 from simulator.errors import Fault, Status
 from simulator.frameworks import Cupy, FrameworkStream, Owner, Torch
 from simulator.machine import DEVICES, PER_THREAD, Machine
@@ -54,6 +54,24 @@ class SimulatedHarness(Harness):
             yield
         finally:
             pool.limit = None
+
+    @contextmanager
+    def other_machine(self, architecture, driver_version):
+        """Another GPU and driver, for functions that have not been planned yet."""
+
+        def become(architecture, version):
+            self._driver.attributes[MAJOR], self._driver.attributes[MINOR] = divmod(architecture, 10)
+            self._driver.version = version
+            for cached in (driver.properties, compiler.target_for, compiler.compile_source):
+                cached.cache_clear()
+            compiler._functions.clear()
+
+        before = driver.properties(0).architecture, self._driver.version
+        become(architecture, driver_version)
+        try:
+            yield
+        finally:
+            become(*before)
 
     @contextmanager
     def no_concurrent_managed_access(self):

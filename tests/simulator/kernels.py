@@ -8,6 +8,7 @@ import struct
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,7 +29,7 @@ _KERNEL = (
 _ALIGNMENT = r"(?:__align__|alignas)\s*\((?:[^()]|\([^()]*\))*\)"
 _PARAMETER_ALIGNMENT = 64
 
-_sources = {}  # (cubin digest, symbol): source, name expression, options
+_sources = {}  # (image digest, symbol): source, name expression, options
 
 
 def _build(name, text, *arguments):
@@ -74,21 +75,38 @@ def _for_host(source):
     )
 
 
-def _image_digest(address):
-    """A cubin arrives as a bare pointer. It is an ELF file, which ends with one of its two tables."""
-    header = struct.unpack("<32xQQ6xHHHH2x", ctypes.string_at(address, 64))
-    segments, sections, segment_size, segment_count, section_size, section_count = header
-    end = max(segments + segment_size * segment_count, sections + section_size * section_count)
-    return hashlib.sha256(ctypes.string_at(address, end)).digest()
+class Image(NamedTuple):
+    digest: bytes
+    is_ptx: bool
+    architecture: int
+    version: tuple  # of the CUDA release that made it
+
+
+def read_image(address):
+    """An image arrives as a bare pointer: PTX as text, a cubin as an ELF file that ends with one of its tables."""
+    if ctypes.string_at(address, 4) != b"\x7fELF":
+        image, is_ptx = ctypes.string_at(address), True
+        architecture = int(re.search(rb"\.target sm_(\d+)", image)[1])
+    else:
+        header = struct.unpack("<8xB11xI8xQQI2xHHHH2x", ctypes.string_at(address, 64))
+        abi, number, segments, sections, flags, segment_size, segment_count, section_size, section_count = (
+            header
+        )
+        end = max(segments + segment_size * segment_count, sections + section_size * section_count)
+        image, is_ptx = ctypes.string_at(address, end), False
+        architecture = flags & 0xFF if abi == 7 else flags >> 8 & 0xFF
+    release = re.search(rb"release (\d+)\.(\d+)", image)
+    version = tuple(map(int, release.groups())) if release else divmod(number, 10)
+    return Image(hashlib.sha256(image).digest(), is_ptx, architecture, version)
 
 
 def remembering_sources(compile_source):
-    """Wrap the product's compiler, to learn which source each cubin came from."""
+    """Wrap the product's compiler, to learn which source each image came from."""
 
     @functools.wraps(compile_source)
     def wrapper(source, names, architecture, options=()):
         binary = compile_source(source, names, architecture, options)
-        digest = _image_digest(binary.cubin)
+        digest = read_image(binary.image).digest
         for name, symbol in zip(names, binary.lowered_names, strict=True):
             _sources[digest, symbol] = source, name, options
         return binary
@@ -113,7 +131,7 @@ class _Launch(ctypes.Structure):
 
 class Module:
     def __init__(self, image, context):
-        self.digest = _image_digest(image)
+        self.digest = image.digest
         self.context = context
 
 
