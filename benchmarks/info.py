@@ -6,7 +6,7 @@ from dlbridge import CudaError
 from dlbridge.benchmarks import environment
 from dlbridge.benchmarks.options import FRAMEWORKS
 from dlbridge.gpu import driver
-from dlbridge.kernels.cuda import compiler, disk_cache
+from dlbridge.kernels.cuda import disk_cache, toolchains
 
 BENCH_EXTRA = "pip install 'dlbridge[bench]'"
 
@@ -18,11 +18,10 @@ def _cuda() -> Iterator[tuple[str, str]]:
             yield f"cuda:{device_id}", environment.gpu_name(device_id)
     except CudaError as error:
         yield "driver", f"missing: {error}"
-    try:
-        major, minor = compiler.version()
-        yield "compiler", f"NVRTC {major}.{minor}, with headers in {compiler.include_folder()}"
-    except ImportError as error:
-        yield "compiler", f"missing: {error}"
+    for nvrtc, headers in toolchains.installed():
+        yield "compiler", f"{nvrtc}, with headers in {headers}"
+    if not toolchains.installed():
+        yield "compiler", "missing: CUDA kernels need a CUDA build of torch, or dlbridge's cuda13 extra"
     yield "kernel cache", str(disk_cache.folder())
 
 

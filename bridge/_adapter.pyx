@@ -124,6 +124,10 @@ cdef class Adapter(Source):
     def matmul(self, first: Any, second: Any, out: Any = None) -> Any:
         raise NotImplementedError
 
+    def is_recording(self) -> bool:
+        """For a framework that has `record`: whether it records gradients just now."""
+        return True
+
     def record(self, derivative: Any, operands: Sequence[Any], device: "Device | None") -> Any:
         """Run a call whose operands need gradients. `device` is where, if some operand is elsewhere."""
         raise NotImplementedError

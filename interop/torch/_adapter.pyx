@@ -189,6 +189,9 @@ cdef class TorchAdapter(ExchangeAdapter):
         with torch.autocast("cuda", enabled=False):
             return torch.matmul(first, second)
 
+    def is_recording(self) -> bool:
+        return torch.is_grad_enabled()
+
     def record(self, derivative: Any, operands: Any, device: object) -> Any:
         global record_call
         if record_call is None:  # a program that only exchanges tensors never loads the autograd node

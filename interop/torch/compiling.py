@@ -6,6 +6,7 @@ Dynamo traces `call`. It splits the arguments into tensors, numbers, and a text 
 import ast
 import functools
 import itertools
+import operator
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,8 +17,10 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.types import Number
 
 from dlbridge.interop.torch.fakes import Outline, SymbolicSizes, outline_of
-from dlbridge.interop.torch.promises import Promises
+from dlbridge.interop.torch.promises import Promises, deferred_change
 from dlbridge.kernels.frontend.autodiff import Derivative
+from dlbridge.kernels.frontend.captures import Captures
+from dlbridge.kernels.frontend.definition import Definition
 from dlbridge.kernels.runtime._dispatch import Op, by_token
 
 # A backward pass finds its forward call's Derivative by a ticket, so captured numbers count as of that call.
@@ -41,6 +44,10 @@ def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             values = arguments[name] if is_variadic else [arguments[name]]
             places.append((name, tuple(_operand_place(op, value, arrays, numbers) for value in values)))
     settings = tuple((name, _setting(op, arguments[name])) for name in arguments if name not in operand_names)
+    if changed := _changed_in_this_graph(op.token, repr((tuple(places), settings))):
+        raise TypeError(
+            f"{op.__name__} reads {changed}, which this graph changes first; pass it as an argument"
+        )
     if outs and any(_needs_gradient(array) for array in (*arrays, *outs)):
         raise ValueError(f"{op.__name__} cannot record a gradient with out=; drop out=")
 
@@ -117,6 +124,20 @@ def _keep(token: str, value: Any) -> int:
     return number
 
 
+@torch.compiler.assume_constant_result
+def _changed_in_this_graph(token: str, text: str) -> str:
+    op = by_token[token]
+    if isinstance(op.definition, Definition):
+        return ""
+    kept = _state_of(op).kept
+    statics = [_kept_value(kept, place) for _, place in _parse(text)[1]]
+    return deferred_change(Captures(op.definition.function, *statics), statics)
+
+
+def _kept_value(kept: Sequence[object], place: Any) -> Any:
+    return kept[place] if isinstance(place, int) else type(place)(_kept_value(kept, each) for each in place)
+
+
 class _State(NamedTuple):
     """What compiled graphs need of one op, for as long as it lives."""
 
@@ -148,9 +169,7 @@ def _bind(text: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> _Call:
     kept, sources = _state_of(op).kept, {"tensor": arrays, "variable": arrays, "number": iter(numbers)}
 
     def value_at(place: Any) -> Any:
-        if isinstance(place, str):
-            return next(sources[place])
-        return kept[place] if isinstance(place, int) else type(place)(map(value_at, place))
+        return next(sources[place]) if isinstance(place, str) else _kept_value(kept, place)
 
     parameters = op.__signature__.parameters
     defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
@@ -180,8 +199,9 @@ def _ticket(count: int, returns_tuple: bool, number: int = 0) -> torch.Tensor:
 @torch.library.custom_op("dlbridge::run", mutates_args=())
 def _run(text: str, tensors: list[torch.Tensor], numbers: list[Number]) -> list[torch.Tensor]:
     op, operands, parameters, needed = _bind(text, tensors, numbers)
-    with torch.no_grad():
+    with torch.enable_grad():
         derivative = op.derivative(operands, parameters, needed) if any(needed) else None
+    with torch.no_grad():
         returned = derivative.forward(operands) if derivative else op.invoke(operands, parameters)
     outputs = list(returned) if isinstance(returned, tuple) else [] if returned is tensors[0] else [returned]
     if derivative:
@@ -284,8 +304,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
     variables = [operand for operand, need in zip(operands, needed, strict=True) if need]
     ctx.text = repr((text, [(each.ndim, str(each.dtype).removeprefix("torch.")) for each in variables]))
     ctx.sizes = [extent for each in variables for extent in each.shape]
-    ctx.needed = [need for operand, need in zip(operands, needed, strict=True) if torch.is_tensor(operand)]
-    ctx.differentiable = known.differentiable
+    ctx.needed = {slot: needed[slot] for slot, operand in enumerate(operands) if torch.is_tensor(operand)}
+    ctx.differentiable, ctx.reach = known.differentiable, known.reach
 
 
 def _backward(ctx: Any, grads: list[torch.Tensor | None]) -> tuple[Any, ...]:
@@ -295,7 +315,10 @@ def _backward(ctx: Any, grads: list[torch.Tensor | None]) -> tuple[Any, ...]:
     found = iter(
         _gradients(ctx.text, ticket, seeded, [*seeds, *saved], ctx.numbers, ctx.sizes) if seeds else ()
     )
-    return None, [next(found, None) if wanted else None for wanted in ctx.needed], None if ctx.numbers else []
+    gradients = {slot: next(found, None) for slot, is_needed in ctx.needed.items() if is_needed}
+    reached = functools.reduce(operator.or_, itertools.compress(ctx.reach, seeded), 0)
+    by_tensor = [gradients[slot] if reached >> slot & 1 else None for slot in ctx.needed]
+    return None, by_tensor, None if ctx.numbers else []
 
 
 _run.register_autograd(_backward, setup_context=_save)

@@ -18,13 +18,14 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Outline(NamedTuple):
-    """All that a compiled graph is built on. The last two are as in `Derivative`."""
+    """All that a compiled graph is built on. The last three are as in `Derivative`."""
 
     outputs: tuple[Array, ...]
     result_count: int  # 0 if the result is the operand itself
     returns_tuple: bool
     differentiable: tuple[bool, ...] = ()
     saved_arrays: tuple[int, ...] = ()
+    reach: tuple[int, ...] = ()
 
 
 class SymbolicSizes(Sizes):
@@ -55,7 +56,12 @@ class SymbolicSizes(Sizes):
     ) -> Request:
         device = next(operand.device for operand in operands if isinstance(operand, torch.Tensor))
         device_id = device.index if device.type == "cuda" else None
-        return Request(tuple(map(self._described, operands)), parameters, (), device_id, tuple(needed))
+        flags = {
+            slot: bool(each) for slot, each in enumerate(operands) if type(each) in (bool, torch.SymBool)
+        }
+        described = tuple(map(self._described, operands))
+        is_recording = torch.is_grad_enabled if any(needed) else None
+        return Request(described, parameters, (), device_id, tuple(needed), is_recording, flags)
 
     def _described(self, operand: Any) -> Operand:
         if not isinstance(operand, torch.Tensor):
@@ -74,7 +80,8 @@ def outline_of(op: Op, request: Request, sizes: Sizes | None = None) -> tuple[Ou
     if isinstance(op.definition, Definition):
         graph = record_op(op.definition, request, sizes)
     else:
-        graph = op.definition.record(request, sizes)
+        with torch.enable_grad():  # as in the call that is recorded
+            graph = op.definition.record(request, sizes)
     count = 0 if returns_its_operand(graph) else len(graph.results)
     derivative = Derivative(graph, request, graph_op) if count and any(request.needs_gradient) else None
     nodes = [as_result(each.node) for each in (derivative.outputs if derivative else graph.results[:count])]
@@ -82,5 +89,10 @@ def outline_of(op: Op, request: Request, sizes: Sizes | None = None) -> tuple[Ou
     if derivative is None:
         return Outline(outputs, count, graph.returns_tuple), graph
     return Outline(
-        outputs, count, graph.returns_tuple, derivative.differentiable, derivative.saved_arrays
+        outputs,
+        count,
+        graph.returns_tuple,
+        derivative.differentiable,
+        derivative.saved_arrays,
+        derivative.reach,
     ), graph

@@ -100,7 +100,7 @@ def installed() -> tuple[Toolchain, ...]:
 
 
 def choose(toolchains: Sequence[Toolchain], architecture: int, driver: Version | None) -> Target:
-    """A driver loads the cubins of its own major release and of earlier ones, but no PTX newer than itself."""
+    """A driver loads the cubins of its own and earlier major releases, but no PTX newer than itself."""
     usable = [each for each in toolchains if driver is None or each.nvrtc.version[0] <= driver[0]]
     for toolchain in usable:
         if architecture in toolchain.nvrtc.architectures:

@@ -8,6 +8,7 @@ from types import CodeType
 from typing import NamedTuple
 
 _HASHING = ("BUILD_SET", "BUILD_MAP", "SET_ADD", "MAP_ADD")
+_OF_NUMPYS_DTYPE = frozenset(("char", "isnative", "type"))
 
 
 class Scope(enum.Enum):
@@ -19,6 +20,7 @@ class Scan(NamedTuple):
     loads: tuple[tuple[Scope, str, tuple[str, ...]], ...]  # each variable, with the attributes taken of it
     imports: bool
     compares_identity: bool  # with `is`, other than to a constant, or through a set or a dict
+    asks_numpys_dtype: bool  # it reads what only NumPy's dtypes have, or `kind` beside NumPy's letters for it
 
 
 @functools.lru_cache(1024)
@@ -39,11 +41,22 @@ def scan(code: CodeType) -> Scan:
         each.opname in _HASHING or (each.opname == "IS_OP" and before.opname != "LOAD_CONST")
         for before, each in itertools.pairwise(instructions)
     )
+    asks_numpys_dtype = "dtype" in code.co_names and (
+        not _OF_NUMPYS_DTYPE.isdisjoint(code.co_names)
+        or ("kind" in code.co_names and any(map(_has_kind_letters, code.co_consts)))
+    )
     return Scan(
         tuple(dict.fromkeys(itertools.chain(loads, *(each.loads for each in nested)))),
         any(each.opname == "IMPORT_NAME" for each in instructions) or any(each.imports for each in nested),
         compares_identity or any(each.compares_identity for each in nested),
+        asks_numpys_dtype or any(each.asks_numpys_dtype for each in nested),
     )
+
+
+def _has_kind_letters(constant: object) -> bool:
+    if isinstance(constant, tuple | frozenset):
+        return any(map(_has_kind_letters, constant))
+    return isinstance(constant, str) and constant != "" and set(constant) <= set("biufc")
 
 
 def _takes_attribute(instruction: dis.Instruction) -> bool:

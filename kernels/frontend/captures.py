@@ -41,13 +41,14 @@ class Captures:
 
     doubt: why the trace holds for one call only, if so. `reads` is then None.
     array_class: the name of an array type that the function mentions, which no stand-in would be.
-    dtype_spellings: the frameworks' dtypes that it mentions, if it may tell them by identity or by hash.
+    uses_type, names_a_number_class: whether it mentions `type`, and one of Python's number types.
     """
 
     def __init__(self, *roots: object) -> None:
         self.doubt: str | None = None
         self.array_class: str | None = None
-        self.uses_type = self._uses_identity = False
+        self.uses_type = self.names_a_number_class = False
+        self._uses_identity = self._names_numpys_dtypes = self._asks_numpys_dtype = False
         self._reads: list[Read] = []
         self._dtypes: dict[DType, object] = {}
         self._pending, self._searches_left = deque(roots), _SEARCHED_IN_DOUBT
@@ -56,7 +57,13 @@ class Captures:
             if id(value := self._pending.popleft()) not in visited:
                 visited[id(value)] = value
                 self._watch(value)
-        self.dtype_spellings = self._dtypes if self._uses_identity else {}
+
+    def spell_dtype(self, dtype: DType) -> object:
+        """A DType equals the frameworks' own, but is not they. So a function that could tell gets theirs."""
+        if self._uses_identity and dtype in self._dtypes and not self._asks_numpys_dtype:
+            return self._dtypes[dtype]
+        wants_numpys = self._asks_numpys_dtype or (self._uses_identity and self._names_numpys_dtypes)
+        return dtype.numpy if wants_numpys else dtype
 
     @property
     def reads(self) -> list[Read] | None:
@@ -89,7 +96,10 @@ class Captures:
     def _watch(self, value: Any) -> None:
         """Watch everything that code could read through `value`."""
         kind = type(value)
-        if (dtype := _foreign_dtype(value)) is not None:
+        self.names_a_number_class |= any(value is each for each in (bool, int, float, complex))
+        if value is np.dtype or isinstance(value, np.dtype):
+            self._names_numpys_dtypes = True
+        elif (dtype := _foreign_dtype(value)) is not None:
             self._dtypes.setdefault(dtype, value)
         elif kind is FunctionType or (kind is MethodType and type(value.__func__) is FunctionType):
             self._watch_code(value)
@@ -125,6 +135,7 @@ class Captures:
         code = self._read(getattr, function, "__code__")
         found = scan(code)
         self._uses_identity |= found.compares_identity
+        self._asks_numpys_dtype |= found.asks_numpys_dtype
         if found.imports:
             self._cannot_follow("an import statement")
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))

@@ -9,7 +9,7 @@ from dlbridge.kernels.frontend.captures import Captures
 from dlbridge.kernels.frontend.definition import bare_signature, call_by_name, with_out
 from dlbridge.kernels.frontend.namespace import xp
 from dlbridge.kernels.frontend.planner import plan_call
-from dlbridge.kernels.frontend.recording import Graph, Recorded, Recorder, Sizes, Term
+from dlbridge.kernels.frontend.recording import Formula, Graph, Recorded, Recorder, Sizes, Term
 from dlbridge.kernels.frontend.symbols import MOST_CALLS, ArraySymbol, ScalarSymbol, Tracing
 from dlbridge.kernels.runtime._dispatch import Op
 from dlbridge.kernels.runtime.plan import Request
@@ -37,6 +37,7 @@ class Fused:
             raise ValueError(f"static names {unknown}, but {self.name} has the parameters {list(parameters)}")
         self.operands = tuple(name for name in parameters if name not in static)
         self.static = tuple(static)
+        self._defaults = _defaults_of(function)
 
     def inline(self, tracing: Tracing, operands: Sequence[Term], parameters: Mapping[str, Any]) -> Any:
         """Run the function on stand-ins of its own. As from a real call, each result is a new array."""
@@ -50,8 +51,19 @@ class Fused:
     def record(self, request: Request, sizes: Sizes | None = None) -> Graph:
         captures = Captures(self.function, *request.parameters.values())
         tracing = Tracing(Recorder(self.name, request, sizes=sizes), MOST_CALLS)
-        tracing.dtype_spellings = captures.dtype_spellings
-        returned = self.inline(tracing, tracing.recorder.inputs, request.parameters)
+        tracing.spell_dtype = captures.spell_dtype
+        tracing.is_recording = request.is_recording or tracing.is_recording
+        operands = [request.flags.get(slot, each) for slot, each in enumerate(tracing.recorder.inputs)]
+        self._check_before(captures, operands)
+        try:
+            returned = self.inline(tracing, operands, request.parameters)
+        except (TypeError, AttributeError) as error:
+            if "DType" in str(error):
+                error.add_note(
+                    "In a fused function x.dtype is dlbridge's DType, which equals the frameworks' own. "
+                    "For its limits use ml_dtypes.finfo or numpy.iinfo, or pass them as arguments."
+                )
+            raise
         if captures.array_class and (tracing.was_asked_a_type or captures.uses_type):
             raise TypeError(
                 f"{self.name} tests for {captures.array_class}, but it is traced with stand-ins, once for "
@@ -67,6 +79,15 @@ class Fused:
     def pickled(self) -> tuple[Any, ...]:
         return fused_op, (self.function, self.static)
 
+    def _check_before(self, captures: Captures, operands: Sequence[Term]) -> None:
+        if captures.uses_type and captures.names_a_number_class and Formula in map(type, operands):
+            raise TypeError(
+                f"{self.name} uses type(), which does not work on a scalar argument; use isinstance(), "
+                "or name the argument in static="
+            )
+        if any(old is not new for old, new in zip(self._defaults, _defaults_of(self.function), strict=True)):
+            raise TypeError(f"the defaults of {self.name} were replaced after it was fused; fuse it again")
+
     def _result(self, tracing: Tracing, value: Any) -> Any:
         if type(value) is not ArraySymbol:
             found = "a scalar" if type(value) is ScalarSymbol else f"a {type(value).__name__}"
@@ -77,6 +98,10 @@ class Fused:
         array = tracing.term(value)
         assert isinstance(array, Recorded)
         return tracing.symbol(array) if array.call else xp.copy(value)
+
+
+def _defaults_of(function: object) -> list[object]:
+    return [getattr(function, name, None) for name in ("__defaults__", "__kwdefaults__")]
 
 
 def fused_op(function: Callable[..., Any], static: Sequence[str]) -> Op:

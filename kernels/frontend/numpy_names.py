@@ -1,12 +1,14 @@
 """NumPy's ufuncs and functions, called on stand-ins, as the ops of the same meaning."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from dlbridge import views
+from dlbridge.kernels.frontend.definition import bare_signature
 from dlbridge.kernels.frontend.namespace import xp
+from dlbridge.kernels.graph.shapes import normalize_axes
 
 # The other ufuncs have their op's name. The last is SciPy's.
 _OP_OF_UFUNC = {
@@ -48,17 +50,37 @@ def op_name(ufunc: np.ufunc, method: str, keywords: Mapping[str, Any]) -> str:
     return name
 
 
-def equivalent(function: Callable[..., Any]) -> Callable[..., Any]:
+def call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if function not in _FUNCTIONS:
         raise TypeError(refusal(f"numpy.{function.__name__}"))
-    return _FUNCTIONS[function]
+    signature = bare_signature(_FUNCTIONS[function])
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError:
+        raise TypeError(
+            f"in a fused function numpy.{function.__name__} takes only {signature}; "
+            "use dlbridge's ops for the rest"
+        ) from None
+    return _FUNCTIONS[function](*args, **kwargs)
 
 
-def _reduction(name: str) -> Callable[..., Any]:
-    def reduction(a: Any, axis: Any = None, **keywords: Any) -> Any:
-        if name in ("var", "std"):
-            keywords.setdefault("correction", keywords.pop("ddof", 0))
-        return getattr(xp, name)(a, axis=axis, **keywords)
+def _folding(name: str) -> Callable[..., Any]:
+    return lambda a, axis=None, *, keepdims=False: getattr(xp, name)(a, axis=axis, keepdims=keepdims)
+
+
+def _accumulating(name: str) -> Callable[..., Any]:
+    def reduction(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+        total = getattr(xp, name)(a if dtype is None else xp.astype(a, dtype), axis=axis, keepdims=keepdims)
+        return total if dtype is None else xp.astype(total, dtype, copy=False)
+
+    return reduction
+
+
+def _spread(name: str) -> Callable[..., Any]:
+    def reduction(
+        a: Any, axis: Any = None, *, ddof: Any = 0, correction: Any = 0, keepdims: bool = False
+    ) -> Any:
+        return getattr(xp, name)(a, axis=axis, correction=ddof or correction, keepdims=keepdims)
 
     return reduction
 
@@ -78,15 +100,18 @@ def _transpose(a: Any, axes: Any = None) -> Any:
     return a.T if axes is None else a.permuted(axes)
 
 
-def _expand_dims(a: Any, axis: int) -> Any:
-    return a[(slice(None),) * np.lib.array_utils.normalize_axis_index(axis, a.ndim + 1) + (None,)]
+def _expand_dims(a: Any, axis: Any) -> Any:
+    rank = a.ndim + (len(axis) if isinstance(axis, tuple | list) else 1)
+    added = normalize_axes(axis, rank)
+    return a[tuple(None if each in added else slice(None) for each in range(rank))]
 
 
-_REDUCTIONS = ("sum", "prod", "mean", "var", "std", "max", "min", "argmax", "argmin", "any", "all")
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    **{getattr(np, name): _reduction(name) for name in _REDUCTIONS},
-    np.amax: _reduction("max"),
-    np.amin: _reduction("min"),
+    **{getattr(np, name): _folding(name) for name in ("max", "min", "argmax", "argmin", "any", "all")},
+    **{getattr(np, name): _accumulating(name) for name in ("sum", "prod", "mean")},
+    **{getattr(np, name): _spread(name) for name in ("var", "std")},
+    np.amax: _folding("max"),
+    np.amin: _folding("min"),
     np.dot: _dot,
     np.clip: _clip,
     np.where: lambda condition, x, y: xp.where(condition, x, y),

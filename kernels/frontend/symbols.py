@@ -18,7 +18,6 @@ from dlbridge.kernels.graph import promotion
 from dlbridge.kernels.graph.nodes import Node
 from dlbridge.kernels.graph.shapes import Shape
 from dlbridge.kernels.runtime._dispatch import Op
-from dlbridge.kernels.runtime.plan import Array, result_layout
 from dlbridge.stand_in import StandIn
 from dlbridge.strides import dense_strides
 
@@ -59,7 +58,8 @@ class Tracing:
     def __init__(self, recorder: Recorder, most_calls: float = math.inf) -> None:
         self.recorder, self._calls_left = recorder, most_calls
         self.was_asked_a_type = False
-        self.dtype_spellings: Mapping[DType, object] = {}
+        self.spell_dtype: Callable[[DType], object] = lambda dtype: dtype
+        self.is_recording: Callable[[], bool] = lambda: True  # false inside a framework's no_grad()
 
     def symbol(self, term: Term, is_argument: bool = False) -> Any:
         if isinstance(term, Recorded):
@@ -76,7 +76,7 @@ class Tracing:
             return None if operand is None else number
         raise TypeError(
             f"a fused function used a {type(operand).__name__} that is not one of its arguments; "
-            "pass arrays as arguments, so that each call sees their current values"
+            "pass arrays as arguments, not static ones, so that each call sees their current values"
         )
 
     def count_call(self) -> None:
@@ -91,7 +91,6 @@ class Tracing:
 class Symbol(StandIn):
     """What all stand-ins share: there is no value to read, and no other library's function runs on them."""
 
-    __hash__ = None  # type: ignore[assignment]
     _why_no_value: str
     _tracing: Tracing
 
@@ -99,18 +98,28 @@ class Symbol(StandIn):
         self._tracing.count_call()
         terms = [self._tracing.term(operand) for operand in operands]
         result = self._tracing.recorder.call(definition, terms, parameters)
-        return operands[0] if result is terms[0] else ArraySymbol(self._tracing, result)
+        if result is terms[0]:
+            same: ArraySymbol = operands[0]
+            return same
+        if not self._tracing.is_recording():
+            result = self._tracing.recorder.call(view_ops.detach, [result], {})
+        return ArraySymbol(self._tracing, result)
 
     def apply(self, op: Op, operands: tuple[Any, ...], parameters: Mapping[str, Any], out: object) -> Any:
         if out is not None:
             raise TypeError(
                 f"{op.__name__}(out=) cannot be fused; return the value, and pass out= to the call"
             )
+        if any(map(_holds_scalar_argument, parameters.values())):
+            raise TypeError(ScalarSymbol._why_no_value)
         if not isinstance(op.definition, Definition):
             return op.definition.inline(self._tracing, list(map(self._tracing.term, operands)), parameters)
         if not any(isinstance(self._tracing.term(operand), Recorded) for operand in operands):
             raise TypeError(f"{op.__name__}() needs an array; on scalars use Python's operators (s ** 0.5)")
         return self.call(op.definition, operands, **parameters)
+
+    def __hash__(self) -> NoReturn:
+        raise TypeError(self._why_no_value)
 
     def __bool__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError(self._why_no_value)
@@ -131,7 +140,7 @@ class Symbol(StandIn):
         return _operate(_METHOD_OF_OP.get(name, ""), name, operands)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return numpy_names.equivalent(function)(*args, **kwargs)
+        return numpy_names.call(function, args, kwargs)
 
     @classmethod
     def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
@@ -186,7 +195,7 @@ class ArraySymbol(Symbol, ArrayMethods):
 
     @property
     def dtype(self) -> Any:
-        return self._tracing.dtype_spellings.get(self.node.dtype, self.node.dtype)
+        return self._tracing.spell_dtype(self.node.dtype)
 
     @property
     def device(self) -> Device:
@@ -246,6 +255,14 @@ class ArraySymbol(Symbol, ArrayMethods):
     def mT(self) -> "ArraySymbol":
         return self.permuted((*range(self.ndim - 2), -1, -2))
 
+    def detach(self) -> "ArraySymbol":
+        return self._view(view_ops.detach)
+
+    def __copy__(self, _: object = None) -> Any:
+        return xp.copy(self)
+
+    __deepcopy__ = __copy__
+
     def max(self, axis: Any = None, **keywords: Any) -> Any:
         return _mark_as_pair_like(super().max(axis, **keywords), axis)
 
@@ -256,7 +273,8 @@ class ArraySymbol(Symbol, ArrayMethods):
         # hasattr() would take an AttributeError for an answer, and the real argument may have the attribute.
         raise (AttributeError if name.startswith("_") else TypeError)(
             f"a tensor in a fused function has no attribute {name!r}; it has shape, ndim, size, dtype, "
-            "device, T, mT, reshape, astype and the reductions. Use dlbridge's ops and Python's operators"
+            "device, T, mT, reshape, astype, detach and the reductions. "
+            "Use dlbridge's ops and Python's operators"
         )
 
 
@@ -276,6 +294,17 @@ class ScalarSymbol(Symbol):
 
     def __format__(self, _: str) -> NoReturn:
         raise TypeError(self._why_no_value)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if hasattr(self._term.type, name) and not name.startswith("_"):
+            raise TypeError(self._why_no_value)
+        raise AttributeError(f"{self._term.type.__name__!r} object has no attribute {name!r}")
+
+
+def _holds_scalar_argument(setting: object) -> bool:
+    if type(setting) in (tuple, list):
+        return any(map(_holds_scalar_argument, setting))  # type: ignore[call-overload]
+    return type(setting) is ScalarSymbol
 
 
 def _mark_as_pair_like(result: ArraySymbol, axis: object) -> ArraySymbol:
@@ -335,8 +364,14 @@ def _in_place_operator(op_name: str) -> Callable[..., Any]:
                 "a fused function cannot change its argument, or a view, in place; write x = x + y, not "
                 "x += y, and pass out= to the call"
             )
+        if not target._tracing.is_recording():
+            raise TypeError("a fused function cannot change a value in place under no_grad(); use detach()")
         old, new = target.node, getattr(xp, op_name)(target, other)._term
-        result_layout(Array(old.shape, old.strides, old.dtype, 0), new.node.shape, (), new.node.dtype)
+        if (old.dtype, old.shape) != (new.node.dtype, new.node.shape):
+            raise (ValueError if old.dtype is new.node.dtype else TypeError)(
+                f"an in-place operator cannot turn dtype {old.dtype} and shape {old.shape} into "
+                f"{new.node.dtype} and {new.node.shape}; write y = y + z, not y += z"
+            )
         target._array = new
         return target
 

@@ -75,3 +75,9 @@ def broadcast_to(x: Node, /, *, shape: Shape, order: Shape) -> Node:
 @define("x")
 def from_number(x: Value, /, *, dtype: DType) -> Node:
     return cast(x, dtype)
+
+
+@define("x", is_view=True)
+def detach(x: Node, /) -> Node:
+    """The same values, through which no gradient flows."""
+    return replace(x)

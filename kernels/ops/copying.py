@@ -113,7 +113,9 @@ def ones_like(x: Value, /, *, dtype: object = None, device: object = None) -> No
 def full_like(x: Value, /, fill_value: Value, *, dtype: object = None, device: object = None) -> Node:
     """One number, with the shape and axis order of x."""
     if isinstance(fill_value, Node):
-        raise TypeError("full_like fills with a Python number, not an array; assign the array to a slice")
+        raise TypeError(
+            "full_like fills with a Python number, not an array; use copy(broadcast_to(value, x.shape))"
+        )
     return _filled(x, fill_value, dtype, "full_like")
 
 

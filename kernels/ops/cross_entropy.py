@@ -72,7 +72,10 @@ def _gradient(
         column = labels.reshaped(collapsed(logits.shape, [axis]))
         g = widened(grad.reshaped(column.shape) if reduction == "none" else grad)
         if reduction == "mean":
-            g = g / (labels.size if ignore_index is None else xp.sum(_counted(labels, ignore_index)))
+            count = (
+                labels.size if ignore_index is None else xp.maximum(xp.sum(_counted(labels, ignore_index)), 1)
+            )
+            g = g / count
         part = (xp.softmax(widened(logits), axis) - g.call(_one_hot, [column], shape=logits.shape)) * g
         return part if ignore_index is None else xp.where(_counted(column, ignore_index), part, 0)
 

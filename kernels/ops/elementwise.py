@@ -39,7 +39,17 @@ def _share(g: Any, tied: Any, lost: Any) -> Any:
 def _sign_derivative(g: Any, y: Any, x: Any) -> Any:
     if x.dtype.kind != "complex":
         return _flat(g)
-    return xp.where(x == 0, 0, (g - y * y * conj(g)) / (2 * abs(x)))
+    return xp.where(x == 0, 0, (g - y * y * conj(g)) / (2 * xp.where(x == 0, 1, abs(x))))
+
+
+def _base_derivative(g: Any, y: Any, a: Any, b: Any) -> Any:
+    """What `where` leaves out must be finite too, or the second derivative would be NaN."""
+    return xp.where(b == 0, 0, g * conj(b * a ** xp.where(b == 0, 1, b - 1)))
+
+
+def _exponent_derivative(g: Any, y: Any, a: Any, b: Any) -> Any:
+    is_flat = (a == 0) & (xp.real(b) >= 0)
+    return xp.where(is_flat, 0, g * conj(y * xp.log(xp.where(is_flat, 1, a))))
 
 
 def _gelu_derivative(g: Any, y: Any, x: Any) -> Any:
@@ -80,8 +90,7 @@ ARITHMETIC = (
           "floor_remainder({0}, {1})", np.remainder, unchanged, lambda g, y, a, b: -g * (a // b)),
     entry("pow", "x1 ** x2. An integer to a negative power is truncated.", _NUMERIC,
           "power({0}, {1})", np.power,
-          lambda g, y, a, b: xp.where(b == 0, 0, g * conj(b * a ** (b - 1))),
-          lambda g, y, a, b: xp.where((a == 0) & (xp.real(b) >= 0), 0, g * conj(y * xp.log(a))),
+          _base_derivative, _exponent_derivative,
           special={"int": Function("power({0}, {1})", on_cpu.signed_power)}),
     entry("negative", "-x.", _NUMERIC, "-wrapping({0})", np.negative, lambda g, y, x: -g),
     entry("positive", "+x.", _NUMERIC, "{0}", np.positive, unchanged),

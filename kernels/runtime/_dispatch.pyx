@@ -271,7 +271,10 @@ cdef object read_and_run(Op op, Bound* bound, list values):
             continue
         value = None if is_known_array(given) else as_scalar(given)
         if value is None:
-            value = tensor = read_operand(given, True)
+            try:
+                value = tensor = read_operand(given, True)
+            except TypeError as error:
+                raise explained(op, slot, given, error)
             if lead is None:
                 lead, lead_array = tensor, given
             if tensor.needs_gradient:
@@ -312,6 +315,12 @@ cdef object read_and_run(Op op, Bound* bound, list values):
             replay = find_replay(op, bound, values, place)
         replay.run(values, lead, None, True)
     return out
+
+
+cdef object explained(Op op, Py_ssize_t slot, object given, object error):
+    if not op.takes_settings_as_given or hasattr(given, "shape"):
+        return error
+    return TypeError(f"{error}. If it is a setting of {op.name}, fuse with static=[{op.slot_names[slot]!r}]")
 
 
 cdef Tensor read_outs(Op op, object out, list values, bint records):
@@ -394,7 +403,7 @@ cdef Py_ssize_t write_signature(list values, int place, int64_t* words) noexcept
                 words[length + position] = tensor.dl.shape[position]
             length += 2 * tensor.dl.ndim
         else:
-            words[length] = <uintptr_t>Py_TYPE(value)
+            words[length] = <uintptr_t>Py_TYPE(value) + 2 * (value is True)  # a fused function may test a bool
             length += 1
     return length * sizeof(int64_t)
 
@@ -464,7 +473,11 @@ cdef Replay plan_call(Op op, list values, Py_ssize_t count, dict parameters, int
 
     described = tuple([describe(op, value, place) for value in values])
     needed = tuple([type(value) is Tensor and (<Tensor>value).needs_gradient for value in values[:count]])
-    request = Request(described[:count], parameters, described[count:], None if place == HOST else place, needed)
+    request = Request(
+        described[:count], parameters, described[count:], None if place == HOST else place, needed,
+        (<Tensor>values[needed.index(True)]).source.is_recording if True in needed else None,
+        {slot: value for slot, value in enumerate(values) if type(value) is bool},
+    )
     return Replay(op.name, op.planner(request), count)
 
 

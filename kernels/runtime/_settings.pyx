@@ -46,14 +46,17 @@ cdef object frozen(object value):
 
 cdef object parts_of(object value):
     """What a container or a record holds; None for anything else."""
-    if isinstance(value, (tuple, list, set, frozenset)):
+    if type(value) is tuple or type(value) is list:
         return value
+    attributes = getattr(value, "__dict__", {}).items  # a subclass or a record may hold more than it compares
+    if isinstance(value, (tuple, list, set, frozenset)):
+        return [*value, *attributes()]
     if isinstance(value, dict):
-        return value.items()
+        return [*value.items(), *attributes()]
     if type(value) is slice:
         return value.start, value.stop, value.step
     fields = getattr(type(value), "__dataclass_fields__", None)
-    return None if fields is None else [getattr(value, name, None) for name in fields]
+    return None if fields is None else [*[getattr(value, name, None) for name in fields], *attributes()]
 
 
 cdef object key_of(object value):

@@ -35,6 +35,8 @@ class Request(NamedTuple):
     outs: tuple[Array, ...]  # one for each result, or none
     device_id: int | None  # the CUDA device, or None for the CPU
     needs_gradient: tuple[bool, ...] = ()  # by operand
+    is_recording: Callable[[], bool] | None = None  # asks the framework that wants those gradients
+    flags: Mapping[int, bool] = MappingProxyType({})  # a fused function's bool operands, by slot
 
     @property
     def out(self) -> Array | None:

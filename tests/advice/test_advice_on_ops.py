@@ -112,12 +112,10 @@ def test_an_out_for_each_result(out, error, advice):
     assert values(outs) == [[2, 3], [3, 6]]
 
 
-def test_assigning_in_place_of_full_like():
-    with pytest.raises(TypeError, match="assign the array to a slice"):
+def test_a_copy_in_place_of_full_like():
+    with pytest.raises(TypeError, match=r"copy\(broadcast_to"):
         db.full_like(X, X)
-    filled = db.from_dlpack(db.zeros_like(X))
-    filled[:] = X
-    assert values(filled) == [1, 2]
+    assert values(db.copy(db.broadcast_to(X, X.shape))) == [1, 2]
 
 
 def whole_graph(function, *arguments):

@@ -19,6 +19,8 @@ from importlib import metadata
 sys.modules.update(dict.fromkeys({modules!r}))
 real_version = metadata.version
 metadata.version = lambda name: real_version("no-such" if any(m in name for m in {modules!r}) else name)
+import dlbridge.kernels.cuda.toolchains
+dlbridge.kernels.cuda.toolchains.roots = list
 runpy.run_module("dlbridge", run_name="__main__")
 """
     return subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)

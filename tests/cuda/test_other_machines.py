@@ -1,4 +1,4 @@
-"""Each GPU and driver gets code that it can load, from the real NVRTC 12 and 13, or is told what to install."""
+"""Each GPU and driver gets code it can load from the real NVRTC 12 and 13, or is told what to install."""
 
 import re
 

@@ -28,6 +28,7 @@ IN_NUMPY = {
     "filling": lambda a, b: np.zeros_like(a) + np.ones_like(b) * np.full_like(a, 3) + np.copy(b),
     "joining": lambda a, b: np.concatenate([a, b], 1).reshape(2, 3, 4) + np.stack([a, b]),
     "views": lambda a, b: np.reshape(np.transpose(a), (3, 4)) * np.expand_dims(b[:, 0], -1),
+    "with dtype": lambda a, b: np.mean(a, 0, np.float32) + np.expand_dims(b, (0, -1)).sum((1, 3)),
     "split": lambda a, b: np.split(a, 2, axis=1)[1] + np.broadcast_to(b[0, :2], (3, 2)),
     "iteration": lambda a, b: sum(row * len(b) for row in a),
     "indexing": lambda a, b: a[::-1, None, 1:3] - b[-1, ..., ::2],
@@ -54,6 +55,10 @@ BY_DTYPE = {
     "tuple": lambda x: x / 255 if x.dtype in (torch.int8, torch.uint8) else x,
     "set": lambda x: x / 255 if x.dtype in {torch.int8, torch.uint8} else x,
     "table": lambda x: x / SCALES.get(x.dtype, 7),
+    "kind": lambda x: x / 255 if x.dtype.kind == "uint" else x,
+    "numpy's kind": lambda x: x / 255 if x.dtype.kind in "iu" else x,
+    "numpy's type": lambda x: x / 255 if x.dtype.type is np.uint8 else x,
+    "set of numpy's": lambda x: x / 255 if x.dtype in {np.dtype("uint8")} else x,
     "issubdtype": lambda x: x / 255 if np.issubdtype(x.dtype, np.integer) else x,
 }
 
@@ -82,6 +87,33 @@ def test_a_branch_on_the_arrays_type_is_refused(function):
 def test_an_array_is_told_from_a_number():
     fused = db.fuse(lambda x, y: x + y if isinstance(y, float | int) else x - y)
     assert (fused(np.ones(1), 1), fused(np.ones(1), np.ones(1))) == (2, 0)
+
+
+def test_a_bool_argument_is_the_bool_itself():
+    fused = db.fuse(lambda x, first, second=False: x + (first is True) + (10 if second else 0))
+    flags = [(True, False), (False, True), (np.True_, True), (1, False), (True, False)]
+    assert [fused(np.zeros(1), *each).item() for each in flags] == [1, 10, 11, 0, 1]
+
+
+def test_replaced_defaults_are_refused():
+    def scaled(x, by=2):
+        return x * by
+
+    fused = db.fuse(scaled)
+    assert fused(np.ones(1)) == 2
+    scaled.__defaults__ = (5,)
+    with pytest.raises(TypeError, match="fuse it again"):
+        fused(np.ones(1))
+    assert db.fuse(scaled)(np.ones(1)) == 5
+
+
+def test_a_string_argument_is_told_to_be_static():
+    def function(x, mode):
+        return x + len(mode)
+
+    with pytest.raises(TypeError, match=r"static=\['mode'\]"):
+        db.fuse(function)(np.ones(1), "ab")
+    assert db.fuse(function, static=["mode"])(np.ones(1), "ab") == 3
 
 
 def test_names_for_one_value():

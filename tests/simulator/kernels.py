@@ -83,7 +83,7 @@ class Image(NamedTuple):
 
 
 def read_image(address):
-    """An image arrives as a bare pointer: PTX as text, a cubin as an ELF file that ends with one of its tables."""
+    """An image is a bare pointer: PTX as text, a cubin as ELF that ends with one of its tables."""
     if ctypes.string_at(address, 4) != b"\x7fELF":
         image, is_ptx = ctypes.string_at(address), True
         architecture = int(re.search(rb"\.target sm_(\d+)", image)[1])

@@ -306,3 +306,34 @@ def test_a_view_that_leaves_a_broadcast_arguments_values_as_they_are():
     x, weights = leaf(1).expand(3, 3), leaf(3, 3, seed=1).detach()
     (gradient,) = torch.autograd.grad(db.fuse(lambda x, w: x.T[::-1] * w)(x, weights).sum(), x)
     torch.testing.assert_close(gradient, weights.flip(0).T)
+
+
+def under(mode):
+    def function(x):
+        with mode():
+            size = db.sum(abs(x))[None]
+        return x / size
+
+    return function
+
+
+@pytest.mark.parametrize(
+    "function",
+    [under(torch.no_grad), under(lambda: torch.set_grad_enabled(False)), lambda x: x / abs(x).detach()],
+)
+def test_stopping_a_gradient_inside_a_fused_function(function):
+    x = leaf(3)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each(x).sum(), x) for each in (function, db.fuse(function)))
+    )
+
+
+def test_second_derivatives_where_a_rule_leaves_a_case_out():
+    def second(function, x):
+        (first,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+        return torch.autograd.grad(first.sum(), x)[0].tolist()
+
+    x = torch.tensor([[0.0, 2.0]], requires_grad=True)
+    assert second(db.fuse(lambda x: sum(c * x**i for i, c in enumerate([1.0, 2, 3]))), x) == [[6, 6]]
+    assert second(lambda x: db.pow(torch.zeros(1), x + 1), x) == [[0, 0]]
+    assert second(lambda x: db.cross_entropy(x, torch.tensor([-100]), ignore_index=-100), x) == [[0, 0]]

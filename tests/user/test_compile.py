@@ -1,5 +1,6 @@
 """Ops inside torch.compile(fullgraph=True). This leans on how Dynamo finds `__call__`, which these pin."""
 
+import dataclasses
 import subprocess
 import sys
 
@@ -222,3 +223,97 @@ def test_several_outs_and_an_operand_that_comes_back():
     a, b = torch.zeros(2), torch.ones(2)
     compiled(function)(a, b)
     assert (a.tolist(), b.tolist()) == ([4, 4], [0, 0])
+
+
+STEP = 0
+
+
+class Counting(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.step, self.steps, self.other, self.config = 0, [0], 0, Config(0)
+        self.of_attribute, self.of_list = db.fuse(self.plus_step), db.fuse(lambda x: x + self.steps[0])
+
+    def plus_step(self, x):
+        return x + self.step
+
+
+@dataclasses.dataclass
+class Config:
+    step: int
+
+
+of_global, of_static = (
+    db.fuse(lambda x: x + STEP),
+    db.fuse(lambda x, config: x + config.step, static="config"),
+)
+
+
+def counting_calls():
+    module, step = Counting(), 0
+    of_cell = db.fuse(lambda x: x + step)
+
+    def attribute(x):
+        module.step += 1
+        return module.of_attribute(x)
+
+    def in_a_list(x):
+        module.steps[0] += 1
+        return module.of_list(x)
+
+    def a_global(x):
+        global STEP
+        STEP += 1
+        return of_global(x)
+
+    def cell(x):
+        nonlocal step
+        step += 1
+        return of_cell(x)
+
+    def static(x):
+        module.config.step += 1
+        return of_static(x, module.config)
+
+    def new_static(x):
+        module.other += 1
+        return of_static(x, Config(module.other))
+
+    return {each.__name__: each for each in (attribute, in_a_list, a_global, cell, static, new_static)}
+
+
+@pytest.mark.parametrize("name", counting_calls())
+def test_a_captured_number_that_the_compiled_code_changes(name, monkeypatch):
+    monkeypatch.setitem(globals(), "STEP", 0)
+    function = torch.compile(counting_calls()[name], backend="aot_eager")
+    assert [function(torch.zeros(1)).item() for _ in range(3)] == [1, 2, 3]
+    torch._dynamo.reset()
+    with pytest.raises(Exception, match="pass the value as an argument"):
+        compiled(counting_calls()[name])(torch.zeros(1))
+
+
+def test_other_changes_leave_the_graph_whole():
+    module = Counting()
+
+    def function(x):
+        module.other += 1
+        result = module.of_attribute(x)
+        module.step += 1
+        return result
+
+    assert [compiled(function)(torch.zeros(1)).item() for _ in range(3)] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_unused_arguments_flags_and_no_grad(backend):
+    @db.fuse
+    def pair(x, y, unused, flip):
+        with torch.no_grad():
+            scale = abs(x)
+        return -x * scale if flip is True else x * scale, y * 2
+
+    function = compiled(lambda *each: pair(*each)[0].sum(), backend)
+    for flip in (False, True):
+        leaves = [torch.full((1,), 3.0, requires_grad=True) for _ in range(3)]
+        function(*leaves, flip).backward()
+        assert [each.grad for each in leaves] == [-3 if flip else 3, None, None]
