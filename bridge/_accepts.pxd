@@ -17,6 +17,7 @@ cdef class Accepts:
     cdef readonly bint versioned
     cdef int labels[DEVICE_TYPES]  # by DLPack device type: the type to present it as, or 0
     cdef int stride_rule
+    cdef DType last_dtype  # the latest one found in `dtypes`
 
     cdef inline int label(self, int device_type) noexcept:
         return self.labels[device_type] if 0 <= device_type < DEVICE_TYPES else 0
@@ -25,7 +26,11 @@ cdef class Accepts:
 
 
 cdef inline bint has_dtype(Accepts accepts, DType dtype) except -1:
-    return dtype.name in accepts.dtypes
+    if dtype is not accepts.last_dtype:
+        if dtype.name not in accepts.dtypes:
+            return False
+        accepts.last_dtype = dtype
+    return True
 
 
 cdef inline int alignment_for(Accepts accepts, Tensor tensor) noexcept:

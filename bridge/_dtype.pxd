@@ -21,11 +21,12 @@ cdef class DType:
     cdef object to_numpy(self)
 
 
-# Borrowed, as no DType is ever freed: single-lane types by code and width.
+# Borrowed, as no DType is ever freed: single-lane types by code and width, and the latest from NumPy.
 cdef PyObject* by_code[TYPE_CODES][256]
+cdef PyObject* latest[1]
 
 cdef DType intern(int code, int bits, int lanes, bint padded)
-cdef DType dtype_from_numpy(object dtype)
+cdef DType look_up_numpy(object dtype)
 cpdef DType as_dtype(object dtype)
 
 
@@ -33,3 +34,9 @@ cdef inline DType dtype_from_dlpack(DLDataType dl, bint padded):
     if dl.code < TYPE_CODES and dl.lanes == 1 and not padded and by_code[dl.code][dl.bits] != NULL:
         return <DType>by_code[dl.code][dl.bits]
     return intern(dl.code, dl.bits, dl.lanes, padded)
+
+
+cdef inline DType dtype_from_numpy(object dtype):
+    if latest[0] != NULL and (<DType>latest[0]).cached_numpy is dtype:
+        return <DType>latest[0]
+    return look_up_numpy(dtype)

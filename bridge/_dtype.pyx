@@ -141,7 +141,7 @@ cdef DType parse(str name):
     return None
 
 
-cdef DType dtype_from_numpy(object dtype):
+cdef DType look_up_numpy(object dtype):
     cdef int number = (<cnp.dtype>dtype).type_num
     if not cnp.PyArray_ISNBO((<cnp.dtype>dtype).byteorder):
         raise BufferError(
@@ -149,7 +149,8 @@ cdef DType dtype_from_numpy(object dtype):
             "pass copy=None for a native copy"
         )
     if number < 32 and by_type_number[number] != NULL:
-        return <DType>by_type_number[number]
+        latest[0] = by_type_number[number]
+        return <DType>latest[0]
     cdef DType found = by_spelling.get(dtype.type)
     if found is None:
         if number != cnp.NPY_LONGDOUBLE and number != cnp.NPY_CLONGDOUBLE:

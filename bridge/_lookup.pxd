@@ -5,13 +5,15 @@ from dlbridge._tensor cimport Tensor
 
 cdef enum:
     RECENT_SLOTS = 512
+    NUMBERED_SLOTS = 8
 
-# A cache in front of the dictionary of adapters by type, from which its references are borrowed.
+# Caches in front of the dictionaries, from which their references are borrowed. `recent` is keyed by type.
 ctypedef struct Recent:
     PyObject* key
     PyObject* adapter
 
 cdef Recent recent[RECENT_SLOTS]
+cdef PyObject* numbered[NUMBERED_SLOTS]
 cdef Adapter TENSOR_ADAPTER
 
 cdef Adapter look_up_type(object cls)
@@ -26,6 +28,14 @@ cdef inline Recent* recent_slot(void* key) noexcept:
 cdef inline Adapter adapter_for(object array):
     cdef Recent* slot = recent_slot(Py_TYPE(array))
     return <Adapter>slot.adapter if slot.key == <PyObject*>Py_TYPE(array) else look_up_type(type(array))
+
+
+cdef inline Adapter builtin_adapter(int number, str name):
+    """adapter_named(), for a caller that always asks for the same name under the same number."""
+    if numbered[number] == NULL:
+        adapter = adapter_named(name)
+        numbered[number] = <PyObject*>adapter
+    return <Adapter>numbered[number]
 
 
 cdef inline bint is_known_array(object value) noexcept:

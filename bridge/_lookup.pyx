@@ -47,6 +47,7 @@ TENSOR_ADAPTER = TensorAdapter("Tensor")
 
 cdef int forget_types() except -1:
     memset(recent, 0, sizeof(recent))
+    memset(numbered, 0, sizeof(numbered))
     by_type.clear()
     return 0
 

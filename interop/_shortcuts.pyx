@@ -3,7 +3,10 @@
 """`convert`, for each built-in framework."""
 
 from dlbridge._convert cimport share
-from dlbridge._lookup cimport adapter_named
+from dlbridge._lookup cimport builtin_adapter
+
+cdef enum:
+    TORCH, CUPY, NUMPY, JAX, TENSORFLOW
 
 
 def to_torch(
@@ -11,7 +14,7 @@ def to_torch(
     bint allow_readonly=False,
 ) -> "torch.Tensor":
     """The memory of `x` as a torch tensor. The keywords are those of `convert`."""
-    return share(x, adapter_named("torch"), copy, device, stream, allow_readonly)
+    return share(x, builtin_adapter(TORCH, "torch"), copy, device, stream, allow_readonly)
 
 
 def to_cupy(
@@ -19,7 +22,7 @@ def to_cupy(
     bint allow_readonly=False,
 ) -> "cupy.ndarray":
     """The memory of `x` as a CuPy array. The keywords are those of `convert`."""
-    return share(x, adapter_named("cupy"), copy, device, stream, allow_readonly)
+    return share(x, builtin_adapter(CUPY, "cupy"), copy, device, stream, allow_readonly)
 
 
 def to_numpy(
@@ -27,7 +30,7 @@ def to_numpy(
     bint allow_readonly=False,
 ) -> "numpy.ndarray":
     """The memory of `x` as a NumPy array. The keywords are those of `convert`."""
-    return share(x, adapter_named("numpy"), copy, device, stream, allow_readonly)
+    return share(x, builtin_adapter(NUMPY, "numpy"), copy, device, stream, allow_readonly)
 
 
 def to_jax(
@@ -35,7 +38,7 @@ def to_jax(
     bint allow_readonly=False,
 ) -> "jax.Array":
     """The memory of `x` as a JAX array. The keywords are those of `convert`."""
-    return share(x, adapter_named("jax"), copy, device, stream, allow_readonly)
+    return share(x, builtin_adapter(JAX, "jax"), copy, device, stream, allow_readonly)
 
 
 def to_tensorflow(
@@ -43,4 +46,4 @@ def to_tensorflow(
     bint allow_readonly=False,
 ) -> "tensorflow.Tensor":
     """The memory of `x` as a TensorFlow tensor. The keywords are those of `convert`."""
-    return share(x, adapter_named("tensorflow"), copy, device, stream, allow_readonly)
+    return share(x, builtin_adapter(TENSORFLOW, "tensorflow"), copy, device, stream, allow_readonly)
