@@ -112,4 +112,4 @@ def fused_op(function: Callable[..., Any], static: Sequence[str]) -> Op:
     return op
 
 
-fused_op.__module__ = "dlbridge.kernels.frontend.fuse"  # what a pickle names
+fused_op.__module__ = "dlbridge.kernels.fusion"  # what a pickle names
