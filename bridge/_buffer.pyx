@@ -66,7 +66,9 @@ cdef int fill_buffer(
         or (asks(flags, PyBUF_F_CONTIGUOUS) and not column_major)
         or (asks(flags, PyBUF_ANY_CONTIGUOUS) and not (extent.row_major or column_major))
     ):
-        raise BufferError("a contiguous buffer was asked of a strided Tensor; compact it with dlbridge.copy")
+        raise BufferError(
+            "a contiguous buffer was asked of a strided Tensor; compact it with dlbridge.copy(x, layout='C')"
+        )
     cdef Py_ssize_t* axes = <Py_ssize_t*>PyMem_Malloc(2 * dl.ndim * sizeof(Py_ssize_t))
     if axes == NULL:
         raise MemoryError()

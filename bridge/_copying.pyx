@@ -69,7 +69,10 @@ cdef int move_bytes(Tensor target, Tensor tensor) except -1:
     elif source is None or stream is None:
         stream, device_id = (stream, target_id) if source is None else (source, source_id)
         if capture_of(stream, device_id):
-            raise BufferError("a copy between the host and the GPU cannot be captured in a graph; do it before")
+            raise BufferError(
+                "a copy between the host and the GPU cannot be captured in a graph; "
+                + ("do it before" if source is None else "do it after a replay")
+            )
         # The driver may read host memory, pageable or not, only when the copy runs.
         if source is None and nbytes <= SMALL_UPLOAD:
             snapshot = PyBytes_FromStringAndSize(<char*>tensor.dl.data, nbytes)
@@ -112,7 +115,9 @@ def duplicate(
     if reorders and not same_place(tensor.dl.device, place):
         tensor, reorders = duplicate(tensor, "to be compact before it moves", None, order), False
     cdef Tensor copy = empty_for_copy(tensor, layout, place, allocator, stream)
-    if reorders:
+    if reorders and <uintptr_t>tensor.dl.data % tensor.dtype.alignment:  # a GPU loads only its bytes
+        registry.ops.copy(tensor[..., None].view("uint8"), out=copy[..., None].view("uint8"))
+    elif reorders:
         registry.ops.copy(tensor, out=copy)
     elif tensor.extent.size:
         move_bytes(copy, tensor)

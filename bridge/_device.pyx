@@ -20,7 +20,7 @@ translators = {}  # by framework: what it means by a name like "/GPU:0", where i
 cdef class Device:
     """Where memory lives. It equals its own name, and every framework's device of that name."""
 
-    def __init__(self) -> None:
+    def __init__(self, *args: object) -> None:
         raise TypeError("a Device comes from Tensor.device; elsewhere, pass its name")
 
     @property

@@ -40,7 +40,7 @@ cdef PyObject* by_type_number[32]  # borrowed from by_fields
 cdef class DType:
     """An element type. It equals its own name, and every framework's dtype of that name."""
 
-    def __init__(self) -> None:
+    def __init__(self, *args: object) -> None:
         raise TypeError("a DType comes from Tensor.dtype; elsewhere, pass its name")
 
     @property

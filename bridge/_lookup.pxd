@@ -18,6 +18,7 @@ cdef Adapter TENSOR_ADAPTER
 
 cdef Adapter look_up_type(object cls)
 cpdef Adapter adapter_named(object name)
+cdef object advising(object refusal, str advice)
 cdef Tensor read_materialized(Adapter adapter, object array, object refusal)
 
 
@@ -54,3 +55,10 @@ cdef inline Tensor read_operand(object array, bint may_copy):
             raise
         adapter.check_operand(array)
         return read_materialized(adapter, array, refusal)
+
+
+cdef inline Tensor read_output(object array):
+    try:
+        return adapter_for(array).read(array, None)
+    except BufferError as refusal:
+        raise advising(refusal, "an output is never copied, so pass a plain writable array") from None

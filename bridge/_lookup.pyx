@@ -116,6 +116,13 @@ def adapter_of(array: object) -> Adapter:
     return adapter_for(array)
 
 
+cdef object advising(object refusal, str advice):
+    """A producer's refusal, with other advice for a caller that has no `copy` keyword."""
+    cause, offers_copy, rest = str(refusal).partition("; pass copy=None")
+    other_ways = "".join(rest.partition(", or ")[1:])
+    return type(refusal)(f"{cause}; {advice}{other_ways}") if offers_copy else refusal
+
+
 cdef Tensor read_materialized(Adapter adapter, object array, object refusal):
     """Read a plain copy of an array that was refused, or raise the refusal if no copy helps."""
     plain = None if isinstance(refusal, HiddenCaptureError) else adapter.materialize(array)

@@ -11,3 +11,9 @@ class CudaOutOfMemoryError(CudaError, MemoryError):
 
 class CompileError(RuntimeError):
     """NVRTC rejected the source; the message is its log."""
+
+
+def out_of_range(scalar: object, dtype: object) -> ValueError:
+    some_dtype_fits = isinstance(scalar, int) and -(1 << 63) <= scalar < 1 << 64
+    advice = "use a wider dtype" if some_dtype_fits else "pass it as a float"
+    return ValueError(f"the scalar {scalar} is out of range for {dtype}; {advice}")

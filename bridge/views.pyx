@@ -6,7 +6,7 @@ from libc.stdint cimport int64_t, uintptr_t
 from dlbridge._device cimport on_cuda, on_host
 from dlbridge._dtype cimport DType, as_dtype
 from dlbridge._layout cimport MAX_NDIM, fill_row_major, scaled_tuple
-from dlbridge._lookup cimport adapter_for
+from dlbridge._lookup cimport adapter_for, advising
 from dlbridge._tensor cimport Tensor, alias, byte_count, derive, seal, summary
 
 import operator
@@ -29,10 +29,10 @@ cdef object as_viewable(object array):
         return array
     try:
         return as_tensor(array)
-    except BufferError:
-        if adapter_for(array).read(array, None).needs_gradient:
+    except BufferError as refusal:
+        if "pass copy=None" not in str(refusal) and adapter_for(array).read(array, None).needs_gradient:
             return array
-        raise
+        raise advising(refusal, "a view shares memory, so pass dlbridge.from_dlpack(x, copy=None)") from None
 
 
 cdef Tensor view_of(Tensor parent, int ndim, const int64_t* shape, const int64_t* strides, int64_t offset):
@@ -256,13 +256,15 @@ def reinterpret(Tensor tensor not None, dtype: object) -> Tensor:
     cdef int axis, last = view.dl.ndim - 1
     view.dtype = new
     if new.item_bits != old.item_bits:
-        extent = recount(view.dl.shape[last], old, new) if last >= 0 and view.dl.strides[last] == 1 else None
+        is_compact = last >= 0 and (view.dl.strides[last] == 1 or view.dl.shape[last] == 1)
+        extent = recount(view.dl.shape[last], old, new) if is_compact else None
         if extent is None:
             raise ValueError(
                 f"{summary(tensor)} with strides {tensor.strides} cannot be viewed as {new}: its last axis "
-                "must be compact and hold a whole number of the new elements"
+                "must be compact and hold a whole number of the new elements, "
+                "as that of dlbridge.copy(x, layout='C').reshape(-1) may"
             )
-        view.dl.shape[last] = extent
+        view.dl.shape[last], view.dl.strides[last] = extent, 1
         for axis in range(last if tensor.extent.size else 0):
             stride = recount(view.dl.strides[axis], old, new) if view.dl.shape[axis] > 1 else 0
             if stride is None:

@@ -164,7 +164,8 @@ cdef int check_can_follow(Stream first, int first_device, Stream then, int then_
     if source != target and (source > 0 or target <= 0):
         raise BufferError(
             f"cannot hand memory from {first} to {then} across the boundary of a graph capture; "
-            "put both frameworks on the capturing stream with dlbridge.shared_stream()"
+            "in torch's capture enter dlbridge.shared_stream() and dlbridge.share_memory_pool(), "
+            "and in any other pass the capturing stream as stream="
         )
     return 0
 

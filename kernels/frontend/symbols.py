@@ -160,7 +160,7 @@ class ArraySymbol(Symbol, ArrayMethods):
         self._tracing, self._array, self._is_argument = tracing, array, is_argument
         # For a view: what it is a view of, and what that held at the time.
         self._base: tuple[ArraySymbol, Recorded] | None = None
-        self._may_be_taken_for_a_pair = False
+        self._may_be_taken_for_a_pair = ""  # the reduction that made it
 
     @property
     def _term(self) -> Recorded:
@@ -217,10 +217,10 @@ class ArraySymbol(Symbol, ArrayMethods):
 
     def __getitem__(self, index: Any) -> "ArraySymbol":
         items = tuple(map(_fixed_index, index if type(index) is tuple else (index,)))
-        if self._may_be_taken_for_a_pair and type(index) is int:
+        if (name := self._may_be_taken_for_a_pair) and type(index) is int:
             raise TypeError(
-                "on a torch tensor x.max(axis)[0] would be the values, and here it is their first row; "
-                "write dlbridge.max(x, axis=...) or dlbridge.argmax"
+                f"on a torch tensor x.{name}(axis)[0] would be the values, and here it is their first row; "
+                f"write dlbridge.{name}(x, axis=...) or dlbridge.arg{name}"
             )
         if any(isinstance(item, slice) and item != slice(None) for item in items):
             self._tracing.recorder.sizes.fix()
@@ -264,10 +264,10 @@ class ArraySymbol(Symbol, ArrayMethods):
     __deepcopy__ = __copy__
 
     def max(self, axis: Any = None, **keywords: Any) -> Any:
-        return _mark_as_pair_like(super().max(axis, **keywords), axis)
+        return _mark_as_pair_like(super().max(axis, **keywords), "max", axis)
 
     def min(self, axis: Any = None, **keywords: Any) -> Any:
-        return _mark_as_pair_like(super().min(axis, **keywords), axis)
+        return _mark_as_pair_like(super().min(axis, **keywords), "min", axis)
 
     def __getattr__(self, name: str) -> NoReturn:
         # hasattr() would take an AttributeError for an answer, and the real argument may have the attribute.
@@ -307,8 +307,8 @@ def _holds_scalar_argument(setting: object) -> bool:
     return type(setting) is ScalarSymbol
 
 
-def _mark_as_pair_like(result: ArraySymbol, axis: object) -> ArraySymbol:
-    result._may_be_taken_for_a_pair = axis is not None
+def _mark_as_pair_like(result: ArraySymbol, reduction: str, axis: object) -> ArraySymbol:
+    result._may_be_taken_for_a_pair = "" if axis is None else reduction
     return result
 
 

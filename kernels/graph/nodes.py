@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from dlbridge._dtype import DType
 from dlbridge._tensor import Tensor
+from dlbridge.errors import out_of_range
 from dlbridge.kernels.graph import promotion
 from dlbridge.kernels.graph.shapes import (
     Shape,
@@ -175,7 +176,7 @@ def constant(value: complex) -> Number:
             with np.errstate(over="ignore"):
                 return Constant((), (), dtype, (), np.array(value, dtype.numpy))
         except OverflowError:
-            raise ValueError(f"the scalar {value} is out of range for {dtype}; use a wider dtype") from None
+            raise out_of_range(value, dtype) from None
 
     return Number(type(value), stored_as)
 

@@ -9,7 +9,7 @@ from libc.string cimport memcmp
 from dlbridge._buffer cimport numpy_view
 from dlbridge._device cimport on_cuda, on_host
 from dlbridge._layout cimport MAX_NDIM
-from dlbridge._lookup cimport adapter_for, is_known_array, read_operand
+from dlbridge._lookup cimport adapter_for, is_known_array, read_operand, read_output
 from dlbridge._tensor cimport Tensor, alias, ranges_overlap, recycle_all, same_view, summary
 from dlbridge._types cimport set_type_attribute
 from dlbridge.kernels.runtime._launch cimport as_scalar
@@ -347,7 +347,7 @@ cdef Tensor read_outs(Op op, object out, list values, bint records):
 
 
 cdef inline Tensor read_out(Op op, object array, bint records):
-    cdef Tensor out = read_operand(array, False)
+    cdef Tensor out = read_output(array)
     if records or out.needs_gradient:
         raise ValueError(f"{op.name} cannot record a gradient with out=; drop out=, or use torch.no_grad()")
     if out.readonly:
@@ -452,7 +452,7 @@ cdef Replay find_replay(Op op, Bound* bound, list values, int place):
     return replay
 
 
-cdef object describe(Op op, object value, int place):
+cdef object describe(Op op, object value, int place, bint is_out):
     from dlbridge.kernels.runtime.plan import Array
 
     if type(value) is not Tensor:
@@ -463,7 +463,7 @@ cdef object describe(Op op, object value, int place):
     if place != HOST and alignment_of(tensor) < tensor.dtype.alignment:
         raise BufferError(
             f"{summary(tensor)} starts at {<uintptr_t>tensor.dl.data:#x}, which the GPU cannot load as "
-            f"{tensor.dtype}; copy it first, with from_dlpack(x, copy=True)"
+            f"{tensor.dtype}; " + ("pass an aligned out" if is_out else "copy it first, with from_dlpack(x, copy=True)")
         )
     return Array(tensor.shape, tensor.strides, tensor.dtype, alignment_of(tensor))
 
@@ -471,7 +471,7 @@ cdef object describe(Op op, object value, int place):
 cdef Replay plan_call(Op op, list values, Py_ssize_t count, dict parameters, int place):
     from dlbridge.kernels.runtime.plan import Request
 
-    described = tuple([describe(op, value, place) for value in values])
+    described = tuple([describe(op, value, place, slot >= count) for slot, value in enumerate(values)])
     needed = tuple([type(value) is Tensor and (<Tensor>value).needs_gradient for value in values[:count]])
     request = Request(
         described[:count], parameters, described[count:], None if place == HOST else place, needed,

@@ -13,6 +13,7 @@ from dlbridge.gpu._streams cimport handle_of
 import numpy
 
 from dlbridge import tracing
+from dlbridge.errors import out_of_range
 
 cdef list listeners = tracing.listeners
 cdef object NumPyScalar = numpy.generic
@@ -45,7 +46,7 @@ cdef int pack_integer(object scalar, DType dtype, Argument* value) except -1:
     else:
         fits = fits and number >= 0 and number >> (bits - 1) <= 1
     if not fits:
-        raise ValueError(f"the scalar {scalar} is out of range for {dtype}; use a wider dtype")
+        raise out_of_range(scalar, dtype)
     value.int64 = number  # a narrower type reads the low bytes: CUDA hosts are little-endian
     return 0
 

@@ -30,8 +30,8 @@ def permit_move(op: str, source: object, destination: object) -> None:
     mode = _placement.get()
     if mode == "strict":
         raise ValueError(
-            f"{op} got arrays on {destination} and {source}; move one with device= and copy=None, "
-            "or use dlbridge.options(placement='copy')"
+            f"{op} got arrays on {destination} and {source}; move one with "
+            f"from_dlpack(x, device='{destination}', copy=None), or use dlbridge.options(placement='copy')"
         )
     if mode == "warn":
         warnings.warn(f"{op} copies an operand from {source} to {destination}", RuntimeWarning, stacklevel=2)

@@ -6,7 +6,7 @@ from libc.math cimport isfinite
 from libc.stdint cimport uintptr_t
 from dlbridge._device cimport on_cuda
 from dlbridge._dtype cimport DType
-from dlbridge._lookup cimport is_known_array, read_operand
+from dlbridge._lookup cimport is_known_array, read_operand, read_output
 from dlbridge._tensor cimport Tensor, byte_count, recycle_all, summary
 from dlbridge.gpu._driver_table cimport Handle
 from dlbridge.gpu._ordering cimport CallStreams, join_streams
@@ -50,31 +50,40 @@ cdef class ArgumentCheck:
             self.scalar_types = tuple([kind for kind in WIDEST if self.number is not None and holds(self.number, kind)])
             self.is_real = self.number is not None and self.number.kind == "float"
 
+    cdef str advice(self, str for_input, str wanted):
+        """A copy is no way out for an output: the kernel's writes would go to the copy."""
+        return for_input if self.is_const else f"the kernel may write to it, so pass {wanted}"
+
     cdef Tensor take_array(self, object array):
         if not is_known_array(array) and as_scalar(array) is not None:
             raise TypeError(f"{self.label} needs an array, not the number {array!r}")
-        cdef Tensor tensor = read_operand(array, self.is_const)
+        cdef Tensor tensor = read_operand(array, True) if self.is_const else read_output(array)
         if self.dtypes and tensor.dtype is not self.dtypes[0] and tensor.dtype not in self.dtypes:
-            raise TypeError(f"{self.label} got {tensor.dtype}; convert it with dlbridge.astype")
+            advice = self.advice("convert it with dlbridge.astype", f"a {self.dtypes[0]} array")
+            raise TypeError(f"{self.label} got {tensor.dtype}; {advice}")
         if tensor.needs_gradient:
             raise BufferError(
                 f"{self.label} requires grad, and a kernel has no gradient; pass x.detach(), or launch it "
                 "inside dlbridge.wrap(..., backward=) or a torch.autograd.Function"
             )
         if not on_cuda(tensor.dl.device):
-            raise ValueError(f"{self.label} is on {tensor.device}; kernels take arrays on a CUDA device")
+            advice = self.advice("move it with from_dlpack(x, device='cuda', copy=None)", "an array that is there")
+            raise ValueError(f"{self.label} is on {tensor.device}, not on a CUDA device; {advice}")
         if not tensor.extent.row_major:
             raise ValueError(
                 f"{self.label} has shape {tensor.shape} and strides {tensor.strides}, but a kernel sees only "
-                "a pointer; make it compact with dlbridge.copy(x, layout='C')"
+                "a pointer; " + self.advice("make it compact with dlbridge.copy(x, layout='C')", "a compact array")
             )
         if <uintptr_t>tensor.dl.data & (self.alignment - 1) or (self.nbytes and byte_count(tensor) % self.nbytes):
             raise ValueError(
                 f"{self.label} needs whole {self.nbytes}-byte items aligned to {self.alignment} bytes, "
-                f"and got {byte_count(tensor)} bytes at {<uintptr_t>tensor.dl.data:#x}"
+                f"and got {byte_count(tensor)} bytes at {<uintptr_t>tensor.dl.data:#x}; "
+                + self.advice("from_dlpack(x, copy=True) aligns it", "an aligned array")
             )
         if tensor.readonly and not self.is_const:
-            raise ValueError(f"{self.label} is read-only ({summary(tensor)}); declare the pointer const")
+            raise ValueError(
+                f"{self.label} is read-only ({summary(tensor)}); pass a writable array, or declare the pointer const"
+            )
         return tensor
 
     cdef bytes take_value(self, object given, Argument* value):

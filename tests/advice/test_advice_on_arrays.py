@@ -275,3 +275,17 @@ def test_calling_outside_jit(use):
     with pytest.raises(BufferError, match="call dlbridge outside jit and grad"):
         jax().jit(lambda x: use(x))(x)
     assert values(use(jax().jit(lambda x: x * 2)(x))) == [2, 4]
+
+
+@each("case", COPIED)
+def test_a_view_has_no_copy_keyword(case):
+    make, _, expected = case
+    with pytest.raises(BufferError, match=r"pass dlbridge\.from_dlpack\(x, copy=None\)"):
+        db.broadcast_to(make(), (2,))
+    assert values(db.broadcast_to(db.from_dlpack(make(), copy=None), (2,))) == expected
+
+
+@each("case", COPIED)
+def test_out_has_no_copy_keyword(case):
+    with pytest.raises(BufferError, match="an output is never copied"):
+        db.add(np.zeros(2), 1, out=case[0]())

@@ -57,7 +57,15 @@ def doubles():
     return x
 
 
+def transposed_halves():
+    return db.from_dlpack(torch.full((2, 2), 2.0).bfloat16().T)
+
+
 CONVERSIONS = {
+    "beyond int64": Row(
+        lambda: db.add(np.zeros(1, "i8"), 2**70), ValueError, "pass it as a float",
+        lambda: db.add(np.zeros(1, "i8"), float(2**70)), gives=[2.0**70],
+    ),
     "flipped for torch": Row(
         lambda: db.to_torch(flipped()), BufferError, "pass copy=None to allow a copy",
         lambda: db.to_torch(flipped(), copy=None), gives=[1, 2],
@@ -99,12 +107,12 @@ CONVERSIONS = {
         lambda: db.require(floats(1), dtype="float32"), gives=[1],
     ),
     "Device()": Row(
-        lambda: db.Device(), TypeError, "comes from Tensor.device; elsewhere, pass its name",
+        lambda: db.Device("cpu"), TypeError, "comes from Tensor.device; elsewhere, pass its name",
         lambda: db.require(floats(1), device=grid().device), lambda: db.require(floats(1), device="cpu"),
         gives=[1],
     ),
     "DType()": Row(
-        lambda: db.DType(), TypeError, "comes from Tensor.dtype; elsewhere, pass its name",
+        lambda: db.DType("uint8"), TypeError, "comes from Tensor.dtype; elsewhere, pass its name",
         lambda: db.astype(floats(1.5), grid().dtype), lambda: db.astype(floats(1.5), "uint8"), gives=[1],
     ),
     "Tensor()": Row(
@@ -117,6 +125,14 @@ CONVERSIONS = {
     ),
 }  # fmt: skip
 TENSORS = {
+    "contiguous buffer of a transpose": Row(
+        lambda: zlib.crc32(grid().T), BufferError, "compact it with dlbridge.copy(x, layout='C')",
+        lambda: zlib.crc32(db.copy(grid().T, layout="C")), gives=zlib.crc32(bytes([0, 2, 1, 3])),
+    ),
+    "bytes of a transposed bfloat16": Row(
+        lambda: transposed_halves().view("uint8"), ValueError, "dlbridge.copy(x, layout='C').reshape(-1)",
+        lambda: db.copy(transposed_halves(), layout="C").reshape(-1).view("uint8"), gives=[0, 64] * 4,
+    ),
     "torch.from_dlpack of a flipped view": Row(
         lambda: torch.from_dlpack(flipped()), BufferError, "use dlbridge.to_torch(x, copy=None)",
         lambda: db.to_torch(flipped(), copy=None), gives=[1, 2],

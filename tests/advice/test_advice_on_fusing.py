@@ -60,6 +60,10 @@ BODIES = {
         lambda x: x[None].max(1)[0], TypeError, "write dlbridge.max(x, axis=...) or dlbridge.argmax",
         lambda x: db.max(x[None], axis=1), lambda x: db.argmax(x[None], axis=1) + 1, gives=[2],
     ),
+    "min as torch's pair": Row(
+        lambda x: x[None].min(1)[0], TypeError, "write dlbridge.min(x, axis=...) or dlbridge.argmin",
+        lambda x: db.min(x[None], axis=1), gives=[1],
+    ),
     "assignment": Row(
         zeroes_the_first, TypeError, "use where() or concat()",
         lambda x: db.where(x == 1, 0, x), lambda x: db.concat([x[:1] * 0, x[1:]]), gives=[0, 2],

@@ -51,7 +51,28 @@ def uploaded(x):
     return db.from_dlpack(x, device="cuda", copy=None)
 
 
+def backwards(cuda):
+    return db.from_dlpack(misaligned(cuda))[::-1]
+
+
+def written(cuda, y):
+    TWICE[1, 2](cuda.cupy(HOST), y)
+    return y
+
+
 DEVICES = {
+    "misaligned flipped operand": Row(
+        lambda cuda: db.negative(backwards(cuda)), BufferError, "with from_dlpack(x, copy=True)",
+        lambda cuda: db.negative(db.from_dlpack(backwards(cuda), copy=True)), gives=[-2, -1],
+    ),
+    "misaligned out": Row(
+        lambda cuda: db.negative(cuda.cupy(HOST), out=misaligned(cuda)), BufferError, "pass an aligned out",
+        lambda cuda: db.negative(cuda.cupy(HOST), out=cuda.cupy(HOST)), gives=[-1, -2],
+    ),
+    "op on two devices": Row(
+        lambda cuda: db.add(cuda.cupy(HOST), HOST), ValueError, "from_dlpack(x, device='cuda:0', copy=None)",
+        lambda cuda: db.add(cuda.cupy(HOST), uploaded(HOST)), gives=[2, 4],
+    ),
     "GPU memory for NumPy": Row(
         lambda cuda: db.to_numpy(pair(cuda)), BufferError, "pass device='cpu' and copy=None",
         lambda cuda: db.to_numpy(pair(cuda), device="cpu", copy=None), gives=[1, 2],
@@ -117,6 +138,29 @@ DEVICES = {
     ),
 }  # fmt: skip
 KERNELS = {
+    "output, strides": Row(
+        lambda cuda: written(cuda, flipped(cuda)), ValueError,
+        "the kernel may write to it, so pass a compact array",
+        lambda cuda: written(cuda, cuda.cupy(HOST)), gives=[2, 4],
+    ),
+    "output, dtype": Row(
+        lambda cuda: written(cuda, cuda.cupy([0, 0])), TypeError,
+        "the kernel may write to it, so pass a float32 array",
+        lambda cuda: written(cuda, cuda.cupy(HOST)), gives=[2, 4],
+    ),
+    "output, read-only": Row(
+        lambda cuda: written(cuda, frozen(cuda)), ValueError,
+        "pass a writable array, or declare the pointer const",
+        lambda cuda: written(cuda, cuda.cupy(HOST)), gives=[2, 4],
+    ),
+    "host array": Row(
+        lambda cuda: launched(cuda, HOST), ValueError, "from_dlpack(x, device='cuda', copy=None)",
+        lambda cuda: launched(cuda, uploaded(HOST)), gives=[2, 4],
+    ),
+    "misaligned": Row(
+        lambda cuda: launched(cuda, misaligned(cuda)), ValueError, "from_dlpack(x, copy=True)",
+        lambda cuda: launched(cuda, db.from_dlpack(misaligned(cuda), copy=True)), gives=[2, 4],
+    ),
     "dtype": Row(
         lambda cuda: launched(cuda, cuda.cupy([1, 2])), TypeError, "convert it with dlbridge.astype",
         lambda cuda: launched(cuda, db.astype(cuda.cupy([1, 2]), "float32")), gives=[2, 4],
@@ -128,10 +172,6 @@ KERNELS = {
     "read-only": Row(
         lambda cuda: launched(cuda, frozen(cuda), CARELESS), ValueError, "declare the pointer const",
         lambda cuda: launched(cuda, frozen(cuda), TWICE), gives=[2, 4],
-    ),
-    "host array": Row(
-        lambda cuda: launched(cuda, HOST), ValueError, "kernels take arrays on a CUDA device",
-        lambda cuda: launched(cuda, uploaded(HOST)), gives=[2, 4],
     ),
     "gradient": Row(
         lambda cuda: launched(cuda, cuda.torch(HOST).requires_grad_()), BufferError, "pass x.detach()",
@@ -222,11 +262,48 @@ def test_sharing_torchs_capturing_stream(cuda):
     x, out = cuda.torch(floats(0, 0)), cuda.cupy(floats(0, 0))
     db.add(x, 1.0, out=out)
     with cuda.capture("torch") as graph:
-        with pytest.raises(BufferError, match=r"capturing stream with dlbridge\.shared_stream\(\)"):
+        with pytest.raises(BufferError, match=r"enter dlbridge\.shared_stream\(\)"):
             db.to_cupy(x)
         with db.shared_stream():
             db.add(db.to_cupy(x), 1.0, out=out)
     cuda.fill(x, 5)
     graph.replay()
     cuda.synchronize()
+    assert values(out, cuda) == [6, 6]
+
+
+def test_cupy_allocates_in_torchs_capture(cuda):
+    x = cuda.torch(floats(0, 0))
+    db.add(x, 1.0)
+    with cuda.capture("torch") as graph:
+        with pytest.raises(BufferError, match=r"shared_stream\(\).*share_memory_pool\(\)"):
+            db.to_cupy(x)
+        with db.shared_stream(), db.share_memory_pool():
+            result = db.add(db.to_cupy(x), 1.0)
+    cuda.fill(x, 5)
+    graph.replay()
+    cuda.synchronize()
+    assert values(result, cuda) == [6, 6]
+
+
+def test_download_in_a_capture(cuda):
+    x = cuda.torch(floats(0, 0))
+    db.add(x, 1.0)
+    with cuda.capture("torch") as graph:
+        result = db.add(x, 1.0)
+        with pytest.raises(BufferError, match="after a replay"):
+            db.to_numpy(result, device="cpu", copy=None)
+    graph.replay()
+    assert values(db.to_numpy(result, device="cpu", copy=None)) == [1, 1]
+
+
+def test_cupy_captures(cuda):
+    x, out = cuda.cupy(floats(0, 0)), cuda.cupy(floats(0, 0))
+    db.add(x, 1.0, out=out)
+    with cuda.capture("cupy") as graph:
+        with pytest.raises(BufferError, match=r"stream="):
+            db.to_torch(x)
+        db.add(db.from_dlpack(db.to_torch(x, stream=graph.stream), stream=graph.stream), 1.0, out=out)
+    cuda.fill(x, 5)
+    graph.replay()
     assert values(out, cuda) == [6, 6]
