@@ -37,7 +37,14 @@ def versions() -> dict[str, str | None]:
     return {"dlbridge": dlbridge.__version__, "python": platform.python_version(), **libraries}
 
 
+def cuda_major() -> int:
+    """The CUDA release to recommend packages for. A CUDA 12 driver runs nothing built for 13."""
+    return 12 if gpu.is_present() and driver.version() < 13000 else 13
+
+
 def how_to_install(framework: str) -> str:
+    if framework == "cupy":
+        return f"pip install cupy-cuda{cuda_major()}x"
     return f"pip install {registry.frameworks[framework].distribution}"
 
 

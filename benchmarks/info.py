@@ -1,9 +1,9 @@
-"""`dlbridge info`: what is installed, and what to install for what is missing."""
+"""`dlbridge info`: what is installed, what to install for what is missing, and whether it all works."""
 
 from collections.abc import Iterator
 
 from dlbridge import CudaError
-from dlbridge.benchmarks import environment
+from dlbridge.benchmarks import environment, self_check
 from dlbridge.benchmarks.options import FRAMEWORKS
 from dlbridge.gpu import driver
 from dlbridge.kernels.cuda import disk_cache, toolchains
@@ -21,7 +21,8 @@ def _cuda() -> Iterator[tuple[str, str]]:
     for nvrtc, headers in toolchains.installed():
         yield "compiler", f"{nvrtc}, with headers in {headers}"
     if not toolchains.installed():
-        yield "compiler", "missing: CUDA kernels need a CUDA build of torch, or dlbridge's cuda13 extra"
+        extra = f"dlbridge's cuda{environment.cuda_major()} extra"
+        yield "compiler", f"missing: CUDA kernels need a CUDA build of torch, or {extra}"
     yield "kernel cache", str(disk_cache.folder())
 
 
@@ -37,4 +38,11 @@ def _facts() -> Iterator[tuple[str, str]]:
 def main() -> int:
     for name, fact in _facts():
         print(f"{name:<14}{fact}")
-    return 0
+    print("\nSelf-check")
+    failures = 0
+    for subject, passed, text in self_check.run():
+        # Flushed, so that a framework that aborts the process leaves the rows before it.
+        print(f"{'ok' if passed else 'FAILED':<8}{subject:<24}{text}", flush=True)
+        failures += not passed
+    print(f"{failures} failed." if failures else "All passed.")
+    return int(failures > 0)

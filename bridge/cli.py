@@ -70,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
     purposes = {
         "demo": "share a batch of images between two frameworks, and run ops on it",
-        "info": "list the frameworks, driver and compiler found, and what to install",
+        "info": "list the frameworks, driver and compiler found, and check that they work",
         "bench": "time exchanges, ops and kernels beside the frameworks' own routes",
     }
     for name, purpose in purposes.items():

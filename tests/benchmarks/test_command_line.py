@@ -1,15 +1,24 @@
+import itertools
 import json
+import os
+import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from in_process import command
+from simulator.errors import Status
 
-from dlbridge.benchmarks import demo, gpu, results
-from dlbridge.benchmarks.options import Effort
+from dlbridge import registry
+from dlbridge.benchmarks import demo, gpu, libraries, results, self_check
+from dlbridge.benchmarks.options import FRAMEWORKS, Effort
+from dlbridge.gpu import driver
+from dlbridge.kernels.cuda import compiler, toolchains
 
 ONE_ROW = ("bench", "--quick", "--device", "cpu", "--sizes", "100", "--match", "torch -> numpy float32")
 OPTIONAL = ("torch", "cupy", "jax", "tensorflow", "pyarrow", "cuda", "tvm_ffi", "rich", "matplotlib")
+NO_GPU = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}  # a GPU with no compiler fails the self-check
 
 
 def run_without(modules, *arguments):
@@ -23,7 +32,9 @@ import dlbridge.kernels.cuda.toolchains
 dlbridge.kernels.cuda.toolchains.roots = list
 runpy.run_module("dlbridge", run_name="__main__")
 """
-    return subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, "-c", script, *arguments], capture_output=True, text=True, env=NO_GPU
+    )
 
 
 def test_a_run_is_printed_saved_plotted_and_compared(tmp_path):
@@ -92,16 +103,108 @@ def test_the_demo_on_cuda(cuda, capsys):
     assert "same throughout, and 0 bytes were copied" in capsys.readouterr().out
 
 
-def test_info_lists_the_gpus(cuda):
-    status, output, _ = command("info")
+@pytest.fixture
+def info(cuda, monkeypatch):
+    """Runs `dlbridge info`, for its status, the self-check's passes and failures by subject, and its text."""
+    if cuda.simulated:  # torch and CuPy would ask the real CUDA runtime
+        monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+        monkeypatch.setattr("cupy.cuda.runtime.getDeviceCount", lambda: cuda.device_count)
+    monkeypatch.setattr(libraries, "can_use", libraries.can_use.__wrapped__)
+
+    def run():
+        status, output, _ = command("info")
+        rows = (dict(re.findall(rf"(?m)^{mark} +(.+?)  +(.*)", output)) for mark in ("ok", "FAILED"))
+        return status, *rows, output
+
+    return run
+
+
+def test_info_checks_every_pair_and_every_gpu(cuda, info):
+    status, passed, failed, output = info()
+    assert (status, failed) == (0, {})
+    assert f"\ncuda:{cuda.device_count - 1} " in output
+    for pair in itertools.combinations(filter(libraries.is_installed, FRAMEWORKS), 2):
+        assert " and ".join(pair) in passed
+    assert passed["numpy and torch"] == "shared on cpu"
+    assert passed["torch and cupy"] == "shared on cuda"
+    assert passed["numpy and cupy"] == "copied from cuda to cpu"
+    for device_id in range(cuda.device_count):
+        assert (
+            str(compiler.target_for(driver.properties(device_id).architecture)) in passed[f"cuda:{device_id}"]
+        )
+
+
+def test_no_gpu_is_no_failure(info, monkeypatch):
+    monkeypatch.setattr(gpu, "is_present", lambda: False)
+    status, passed, failed, _ = info()
+    assert (status, failed) == (0, {})
+    assert [subject for subject in passed if re.search("cupy|cuda", subject)] == ["cupy"]
+
+
+@pytest.mark.simulator_only
+def test_info_runs_ptx_on_a_gpu_newer_than_nvrtc(cuda, info):
+    with cuda.other_machine(190, (13, 99)):
+        status, passed, _, _ = info()
     assert status == 0
-    assert f"cuda:{cuda.device_count - 1} " in output
-    assert "NVRTC" in output
+    assert "PTX for compute_" in passed["cuda:0"]
+
+
+@pytest.mark.simulator_only
+@pytest.mark.parametrize(
+    ("architecture", "version", "remedy"),
+    [(90, (12, 8), "pip install nvidia-cuda-nvrtc-cu12 "), (80, (11, 8), "upgrade the driver")],
+)
+def test_a_gpu_with_no_compiler_fails_with_the_remedy(cuda, info, monkeypatch, architecture, version, remedy):
+    monkeypatch.setattr(toolchains, "installed", tuple)
+    with cuda.other_machine(architecture, version):
+        status, passed, failed, output = info()
+    assert (status, list(failed)) == (1, ["cuda:0", "cuda:1"])
+    assert remedy in failed["cuda:0"]
+    assert "cuda12 extra" in output.partition("Self-check")[0]
+    assert "torch and cupy" in passed
+
+
+@pytest.mark.simulator_only
+def test_a_driver_error_fails_only_its_own_gpu(cuda, info):
+    cuda.fail_next("cuLaunchKernel", Status.OUT_OF_MEMORY)
+    status, passed, failed, _ = info()
+    assert (status, list(failed)) == (1, ["cuda:0"])
+    assert "OUT_OF_MEMORY" in failed["cuda:0"]
+    assert "cuda:1" in passed
+
+
+@pytest.mark.simulator_only
+def test_cupy_for_a_newer_driver_fails_with_the_build_that_fits(cuda, info, monkeypatch):
+    monkeypatch.setattr("cupy.cuda.runtime.getDeviceCount", mock.Mock(side_effect=RuntimeError))
+    with cuda.other_machine(90, (12, 8)):
+        status, _, failed, _ = info()
+    assert status == 1
+    assert "pip install cupy-cuda12x" in failed["cupy"]
+
+
+def test_a_framework_that_is_too_old_fails_once_with_its_own_message(info, monkeypatch):
+    message = "dlbridge needs torch 2.6 or later"
+    monkeypatch.setattr(registry, "adapters", {"numpy": mock.sentinel.loaded})
+    monkeypatch.setattr(self_check, "FRAMEWORKS", ("numpy", "torch"))
+    monkeypatch.setattr(registry, "load_adapter", mock.Mock(side_effect=ImportError(message)))
+    monkeypatch.setattr(gpu, "is_present", lambda: False)
+    status, passed, failed, _ = info()
+    assert (status, list(passed), failed) == (1, ["numpy"], {"torch": message})
+
+
+@pytest.mark.parametrize(("offset", "cause"), [(0, "numpy got a copy"), (1, "values are wrong")])
+def test_a_faulty_exchange_is_noticed(info, monkeypatch, offset, cause):
+    monkeypatch.setattr(self_check, "FRAMEWORKS", ("numpy", "torch"))
+    monkeypatch.setattr("dlbridge.convert", lambda x, *_, **__: x.numpy() + offset)
+    status, _, failed, _ = info()
+    assert (status, list(failed)) == (1, ["numpy and torch"])
+    assert cause in failed["numpy and torch"]
 
 
 def test_with_numpy_alone_each_command_says_what_to_install():
     info = run_without(OPTIONAL, "info")
     assert (info.returncode, info.stderr) == (0, "")
+    assert info.stdout.endswith("All passed.\n")
     for advice in ("pip install torch", "pip install cupy", "cuda13 extra", "dlbridge[bench]"):
         assert advice in info.stdout
     for name, advice in {"demo": "pip install torch", "bench": "dlbridge[bench]"}.items():

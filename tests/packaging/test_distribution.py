@@ -13,6 +13,7 @@ from op_stubs import generated_files
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+ENVIRONMENT["CUDA_VISIBLE_DEVICES"] = ""  # a GPU with no compiler fails the self-check
 
 
 def run(*command, cwd):
