@@ -1,4 +1,4 @@
-"""What an installed dlbridge must do with NumPy alone. Run by the packaging tests and by cibuildwheel."""
+"""What an installed dlbridge must do with NumPy alone. Run on every wheel that is built."""
 
 import importlib.util
 import pickle
@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import dlbridge as db
+from dlbridge.kernels.cuda import toolchains
 
 images = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 handle = db.from_dlpack(images)
@@ -17,14 +18,20 @@ assert db.to_numpy(db.astype(pickle.loads(pickle.dumps(handle)), "bfloat16")).dt
 assert db.wrap(np.flip, "numpy")(handle)[0, 0, 0].item() == 24
 assert Path(db.get_include(), "dlbridge.h").is_file()
 
-needs = {name: lambda name=name: db.convert(images, name) for name in ("torch", "cupy", "jax", "tensorflow")}
-needs["cuda"] = db.kernel("__global__ void k() {}", "k").compile
-for package, call in needs.items():
-    if importlib.util.find_spec(package) is None:
-        try:
-            call()
-        except ImportError as error:
-            assert "install" in str(error) and package in str(error), error
-        else:
-            raise AssertionError(f"{package} is missing, and nothing said so")
+
+def says_what_to_install(package, function, *arguments):
+    try:
+        function(*arguments)
+    except ImportError as error:
+        return "install" in str(error) and package in str(error)
+    return False
+
+
+for name in ("torch", "cupy", "jax", "tensorflow"):
+    assert importlib.util.find_spec(name) or says_what_to_install(name, db.convert, images, name), name
+kernel = db.kernel("__global__ void k() {}", "k")
+if toolchains.installed():  # a CUDA toolkit outside the environment
+    kernel.compile()
+else:
+    assert says_what_to_install("nvrtc", kernel.compile)
 print("ok")
