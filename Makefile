@@ -35,7 +35,7 @@ test: $(VENV)/dev $(VENV)/built
 	$(BIN)/python -m pytest $(WORKERS) $(ARGS)
 
 quick: $(VENV)/dev $(VENV)/built
-	$(BIN)/python -m pytest -q $(WORKERS) $(QUICK) $(ARGS)
+	@$(BIN)/python -m pytest -q $(WORKERS) $(QUICK) $(ARGS)
 
 test-versions: $(VENV)/dev
 	sh tests/versions.sh
