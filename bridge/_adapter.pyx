@@ -100,6 +100,10 @@ cdef class Adapter(Source):
     def check_consumable(self, tensor: Tensor) -> None:
         """Raise if `build` would refuse even a copy of this tensor. Asked before one is made or suggested."""
 
+    def place(self, array: Any, device: object, like: object) -> Any:
+        """For an immutable framework that numbers host devices: `array` on `device`, or else where `like` is."""
+        return array
+
     cpdef object materialize(self, object array):
         """Return a plain copy of an array that `read` refused, or None if a copy would not help."""
         if type(self).read not in ((<object>Adapter).read, (<object>ExchangeAdapter).read):

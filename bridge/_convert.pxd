@@ -4,6 +4,15 @@ from dlbridge._lease cimport take_back_host_memory
 from dlbridge._tensor cimport Tensor, retain
 from dlbridge.gpu._streams cimport Stream
 
+cdef extern from *:
+    """
+    #define frames_are_watched() \
+      (_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Main()) != _PyEval_EvalFrameDefault)
+    """
+    # Whether a compiler has installed a frame evaluator (PEP 523), which would rewrite the Python that we call.
+    bint frames_are_watched() noexcept
+
+cdef object swap_frame_watcher(object watcher)
 cdef Tensor read_or_copy(object array, Adapter source, object consumer, Device wanted, int* mode)
 cdef int check_copyable(Tensor tensor, str refusal) except -1
 cdef Tensor as_handle(Tensor tensor, Stream stream)

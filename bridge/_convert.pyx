@@ -7,7 +7,7 @@ from dlbridge cimport _lookup
 from dlbridge._accepts cimport Accepts, has_dtype, is_plain
 from dlbridge._adapter cimport Adapter
 from dlbridge._device cimport Device, as_device, on_cuda, on_host, same_place
-from dlbridge._lease cimport lend_host_memory
+from dlbridge._lease cimport Lease, lend_host_memory
 from dlbridge._lookup cimport adapter_for, adapter_named, read_materialized, read_operand
 from dlbridge._tensor cimport Tensor, alias, byte_count, is_shared, ranges_overlap, recycle, same_view, summary
 from dlbridge.dlpack cimport DLDeviceType, kDLCPU, kDLCUDA, kDLCUDAManaged
@@ -27,6 +27,11 @@ from dlbridge.gpu import driver
 
 cdef list listeners = tracing.listeners
 cdef frozenset CASTABLE = frozenset((*STANDARD_DTYPES, "bfloat16", *FLOAT8_NAMES)) - {"float8_e8m0fnu"}
+frame_switches = []  # interop's one function that sets this thread's frame watcher, and returns the last
+
+
+cdef object swap_frame_watcher(object watcher):
+    return frame_switches[0](watcher) if frame_switches else None
 
 
 cdef Tensor read_or_copy(object array, Adapter source, object consumer, Device wanted, int* mode):
@@ -109,6 +114,19 @@ def may_overlap(first: object, second: object) -> bool:
     return ranges_overlap(read_operand(first, True), read_operand(second, True))
 
 
+def may_move(Tensor tensor not None) -> bool:
+    """Whether its framework could still move the memory, which an export would put a stop to."""
+    return tensor.storage is not None and type(tensor.owner) is not Lease
+
+
+def for_a_moment(Tensor tensor not None) -> Tensor:
+    """A twin whose exports leave the memory free to move. They must be dropped within the call."""
+    tensor.source.verify(tensor)
+    cdef Tensor twin = alias(tensor)
+    twin.storage = None
+    return twin
+
+
 def follows_its_framework(Tensor tensor not None) -> bool:
     """Whether it is ready on its framework's current stream, and not on one of its own."""
     return tensor.fixed_stream is None
@@ -132,11 +150,28 @@ cdef inline object build(Tensor tensor, Adapter target, int label, Stream stream
         tensor.dl.device.device_id = 0
         if target.immutable:
             tensor.owner = lend_host_memory(tensor)
-    tensor.origin = None  # the consumer needs the memory, not the source's array and its autograd graph
+    if tensor.source is not target or not target.has_storage:  # such a framework relates the two arrays itself
+        tensor.origin = None  # the consumer needs the memory, not the source's array and its autograd graph
     return target.build(tensor)
 
 
 cdef object share(object array, Adapter target, object copy, object device, object stream, bint allow_readonly):
+    if not frames_are_watched():
+        built = share_memory(array, target, copy, device, stream, allow_readonly)
+    else:
+        watcher = swap_frame_watcher(None)
+        try:
+            built = share_memory(array, target, copy, device, stream, allow_readonly)
+        finally:
+            swap_frame_watcher(watcher)
+    if target.immutable and (device is not None or copy is not False):
+        return target.place(built, device, array)
+    return built
+
+
+cdef inline object share_memory(
+    object array, Adapter target, object copy, object device, object stream, bint allow_readonly
+):
     cdef Adapter source = adapter_for(array)
     cdef int mode = copy_mode(copy)
     cdef Device wanted = None if device is None else as_device(device)
@@ -191,7 +226,7 @@ def from_dlpack(
 ) -> Tensor:
     """A Tensor over any array, DLPack capsule, buffer, or object with an array interface."""
     cdef int mode = NEVER
-    if copy is False and device is None and stream is None and not listeners:
+    if copy is False and device is None and stream is None and not listeners and not frames_are_watched():
         return take(x, adapter_for(x), None, None, &mode)
     return share(x, _lookup.TENSOR_ADAPTER, copy, device, stream, allow_readonly)
 

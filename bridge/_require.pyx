@@ -3,7 +3,9 @@
 """`require`: from any array to a checked Tensor, for library authors."""
 
 from libc.stdint cimport uintptr_t
-from dlbridge._convert cimport ALWAYS, NEVER, as_handle, check_copyable, copy_mode, take
+from dlbridge._convert cimport (
+    ALWAYS, NEVER, as_handle, check_copyable, copy_mode, frames_are_watched, swap_frame_watcher, take,
+)
 from dlbridge._device cimport Device, as_device, same_place
 from dlbridge._dtype cimport as_dtype
 from dlbridge._layout cimport is_column_major
@@ -64,6 +66,18 @@ def require(
     copy: None lets a copy put the device, the layout or writability right; True always copies.
     stream: as for `convert`.
     """
+    if not frames_are_watched():
+        return checked(x, dtype, shape, device, layout, writable, copy, stream)
+    watcher = swap_frame_watcher(None)
+    try:
+        return checked(x, dtype, shape, device, layout, writable, copy, stream)
+    finally:
+        swap_frame_watcher(watcher)
+
+
+cdef inline Tensor checked(
+    object x, object dtype, object shape, object device, object layout, bint writable, object copy, object stream
+):
     cdef int mode = copy_mode(copy)
     cdef Stream consumer = None if stream is None else as_stream(stream)
     cdef Device wanted = None if device is None else as_device(device)

@@ -26,7 +26,7 @@ from dlbridge import registry, tracing
 from dlbridge.array_methods import ArrayMethods
 
 cdef object ops = registry.ops
-cdef object convert, export, is_operand, views  # from import_method_bodies()
+cdef object convert, export, for_a_moment, is_operand, views  # from import_method_bodies()
 cdef list listeners = tracing.listeners
 cdef dict METHODS = {name: method for name, method in vars(ArrayMethods).items() if not name.startswith("_")}
 cdef frozenset REDIRECTING = frozenset([*METHODS, "amax", "amin"])
@@ -34,6 +34,14 @@ cdef object NO_ELEMENTS = numpy.empty(0)
 cdef dict COMPARISONS = {
     Py_LT: "less", Py_LE: "less_equal", Py_EQ: "equal", Py_NE: "not_equal", Py_GT: "greater",
     Py_GE: "greater_equal",
+}
+# The ops of the ufuncs that NumPy's operators call.
+cdef dict OPERATORS = {
+    "power": "pow", "left_shift": "bitwise_left_shift", "right_shift": "bitwise_right_shift",
+    **{name: name for name in (
+        "add", "subtract", "multiply", "divide", "floor_divide", "remainder", "bitwise_and", "bitwise_or",
+        "bitwise_xor", *COMPARISONS.values(),
+    )},
 }
 
 
@@ -101,7 +109,7 @@ STANDALONE.name = "Tensor"
 cdef class Tensor:
     """A handle on another array's memory. Make one with `dlbridge.from_dlpack`."""
 
-    # Above NumPy's scalars, so that `scalar * tensor` is ours. Below arrays, so that `array += tensor` is theirs.
+    # Below arrays, so that `array += tensor` is theirs.
     __array_priority__ = -1
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -179,6 +187,27 @@ cdef class Tensor:
         array = convert(self, "numpy")
         return numpy.asarray(array, dtype=dtype, copy=copy)
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        """NumPy's own ufunc on the same memory, so that a Tensor may also be its `out`."""
+        if method == "__call__" and not kwargs and is_reflected(ufunc.__name__, inputs):
+            return operate(OPERATORS[ufunc.__name__], inputs[0][()], self)
+        outs = kwargs.get("out", ())
+        if not on_host(self.dl.device) and any([has_own_ufuncs(each) for each in (*inputs, *outs)]):
+            return NotImplemented
+        for each in inputs[:1] if method == "at" else outs:
+            if type(each) is Tensor:
+                if (<Tensor>each).readonly:  # ufunc.at would not look
+                    raise ValueError("this Tensor is read-only; write to dlbridge.from_dlpack(x, copy=True)")
+                (<Tensor>each).source.mark_written(<Tensor>each)
+        if outs:
+            kwargs["out"] = tuple([as_numpy(each) for each in outs])
+        if "where" in kwargs:
+            kwargs["where"] = as_numpy(kwargs["where"])
+        result = getattr(ufunc, method)(*[as_numpy(each) for each in inputs], **kwargs)
+        if len(outs) > 1:
+            return tuple([out if type(out) is Tensor else each for out, each in zip(outs, result)])
+        return outs[0] if outs and type(outs[0]) is Tensor else result
+
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """Keeps `numpy.mean(tensor)` NumPy's own, which would otherwise call the method of that name."""
         if not all([kind is Tensor or issubclass(kind, numpy.ndarray) for kind in types]):
@@ -242,7 +271,14 @@ cdef class Tensor:
         return views.select(self, index)
 
     def __setitem__(self, index: object, value: object) -> None:
-        ops.assign(value, out=self[index])
+        try:
+            ops.assign(value, out=self[index])
+        except ValueError as refusal:
+            if "drop out=" not in str(refusal):
+                raise
+            raise ValueError(
+                "assignment to a Tensor cannot record a gradient; assign x.detach(), or use torch.no_grad()"
+            ) from None
 
     def __len__(self) -> int:
         if self.dl.ndim == 0:
@@ -256,7 +292,10 @@ cdef class Tensor:
         """The only element, as a Python number. On CUDA the host waits for it."""
         if self.extent.size != 1:
             raise ValueError(f"a Tensor of shape {self.shape} is not one value; reduce it, with any() or all()")
-        return convert(self, "numpy", copy=None, device="cpu").item()
+        return convert(for_a_moment(self), "numpy", copy=None, device="cpu").item()
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -409,9 +448,9 @@ for method_name, method in METHODS.items():
 
 def import_method_bodies() -> None:
     """These modules need Tensor, so they can be imported only once this one has loaded."""
-    global convert, export, is_operand, views
+    global convert, export, for_a_moment, is_operand, views
     from dlbridge import views
-    from dlbridge._convert import convert
+    from dlbridge._convert import convert, for_a_moment
     from dlbridge._export import export
     from dlbridge._fallback import is_operand
 
@@ -420,6 +459,23 @@ cdef object operate(str name, object left, object right):
     if not is_operand(right if type(left) is Tensor else left):
         return NotImplemented
     return getattr(ops, name)(left, right)
+
+
+cdef bint is_reflected(str name, tuple inputs) except -1:
+    """Whether a ufunc's call stands for `scalar * tensor` or its like. A comparison makes the scalar 0-d first."""
+    if name not in OPERATORS or type(inputs[1]) is not Tensor:
+        return False
+    if type(inputs[0]) is numpy.ndarray:
+        return inputs[0].ndim == 0 and name in COMPARISONS.values()
+    return isinstance(inputs[0], numpy.generic)
+
+
+cdef bint has_own_ufuncs(object value) except -1:
+    return type(value) is not Tensor and not isinstance(value, numpy.ndarray) and hasattr(value, "__array_ufunc__")
+
+
+cdef object as_numpy(object value):
+    return convert(value, "numpy") if type(value) is Tensor else value
 
 
 cdef Tensor fresh_tensor(int ndim):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dlbridge import views
-from dlbridge._convert import from_dlpack
+from dlbridge._convert import for_a_moment, from_dlpack, may_move
 from dlbridge._copying import duplicate
 from dlbridge._dtype import DType, as_dtype
 from dlbridge._tensor import Tensor
@@ -25,13 +25,13 @@ def reduce(tensor: Tensor, protocol: int) -> tuple[Any, ...]:
         order = tuple(range(tensor.ndim))
     dense = tensor if tensor.is_compact_row_major else views.permute_dims(tensor, order)
     on_gpu = tensor.device.type in ("cuda", "cuda_managed")
-    if not dense.is_compact_row_major or not (
-        tensor.device.type == "cpu" or tensor.device.type.endswith("_host")
-    ):
+    on_host = tensor.device.type == "cpu" or tensor.device.type.endswith("_host")
+    # A buffer may be kept out of band, and so would have to fix the memory in place.
+    if not (dense.is_compact_row_major and on_host) or (protocol >= 5 and may_move(dense)):
         dense = duplicate(dense, "pickling", "cpu", order="C")
-    payload = pickle.PickleBuffer(views.raw_bytes(dense))
+    raw = views.raw_bytes(dense)
     return restore_v1, (
-        payload if protocol >= 5 else bytes(payload),
+        pickle.PickleBuffer(raw) if protocol >= 5 else bytes(pickle.PickleBuffer(for_a_moment(raw))),
         tensor.dtype.name,
         dense.shape,
         order,

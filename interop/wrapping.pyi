@@ -24,6 +24,7 @@ class Wrapped:
         detaches: bool,
     ) -> Any: ...
 
+def unwatched(function: Callable[..., Any], *args: Any) -> Any: ...
 def wrap(
     function: Callable[..., Any],
     framework: str,

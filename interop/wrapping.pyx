@@ -3,10 +3,10 @@
 cimport cython
 from dlbridge cimport _lookup
 from dlbridge._adapter cimport Adapter
-from dlbridge._convert cimport share
-from dlbridge._device cimport on_cuda
+from dlbridge._convert cimport frames_are_watched, share, swap_frame_watcher
+from dlbridge._device cimport on_cuda, on_host
 from dlbridge._lookup cimport adapter_for, adapter_named, read_materialized, read_operand
-from dlbridge._tensor cimport Tensor, stream_of
+from dlbridge._tensor cimport Tensor, alias, ranges_overlap, stream_of
 from dlbridge.gpu._driver_table cimport enter_device, leave_device
 from dlbridge.gpu._ordering cimport keep_for_its_stream
 from dlbridge.gpu._streams cimport Stream, same_stream
@@ -26,8 +26,11 @@ from dlbridge import registry
 from dlbridge.gpu._ordering import on_stream
 from dlbridge.interop.containers import arrays_in
 
+cdef object ndarray = numpy.ndarray
 cdef object DEVICE_ADVICE = re.compile(r"pass device=('[^']+').*")
 cdef object READ_ONLY_ADVICE = re.compile(r" \(allow_readonly=[^)]*\)")
+cdef object DTYPE_ADVICE = re.compile(r"convert the dtype first \(.*\)")
+cdef object GRADIENT_ADVICE = re.compile(r"this tensor requires grad, and sharing it(.*?);.*")
 
 
 cdef bint needs_gradient(object array) except -1:
@@ -37,15 +40,16 @@ cdef bint needs_gradient(object array) except -1:
             "JAX's transforms would ignore the backward of this wrapped function; call it outside jit and grad, "
             "or drop backward= and give the function itself a rule with jax.custom_vjp"
         )
-    if name == "tensorflow" and (array.dtype.is_floating or array.dtype.is_complex):
+    # A Keras variable's dtype is a string.
+    if name == "tensorflow" and (type(array.dtype) is str or array.dtype.is_floating or array.dtype.is_complex):
         read_operand(array, False)  # a TensorFlow function gets it unread, and a trace or tape would ignore backward
     return name == "torch" and array.requires_grad and read_operand(array, True).needs_gradient
 
 
-cdef object reworded(object refusal, str device_advice):
+cdef object reworded(object refusal, str device_advice, str dtype_advice):
     """A conversion's refusal, advising only what a caller of `wrap` can do."""
     text = READ_ONLY_ADVICE.sub("", str(refusal)).replace("pass copy=None", "pass copy=None to wrap")
-    return type(refusal)(DEVICE_ADVICE.sub(device_advice, text))
+    return type(refusal)(DTYPE_ADVICE.sub(dtype_advice, DEVICE_ADVICE.sub(device_advice, text)))
 
 
 @cython.final
@@ -65,7 +69,10 @@ cdef class Inward(Visitor):
         try:
             return self.convert_output(array) if self.is_output else self.convert(array)
         except BufferError as refusal:
-            raise reworded(refusal, r"move it first, with dlbridge.from_dlpack(x, device=\1, copy=None)") from None
+            raise reworded(
+                refusal, r"move it first, with dlbridge.from_dlpack(x, device=\1, copy=None)",
+                "cast that argument to a narrower dtype first",
+            ) from None
 
     cdef object convert(self, object array):
         try:
@@ -103,12 +110,12 @@ cdef class Inward(Visitor):
             own[key] = self.visit(value)
         return own
 
-    cdef int pass_on_writes(self, Adapter caller) except -1:
+    cdef int pass_on_writes(self, Outward outward) except -1:
         if self.watched is not None:
             for watch in self.watched:
                 if (<Watch>watch).saw_write():
                     mark_written((<Watch>watch).array)
-        return 0 if self.rebuilt is None else self.write_back(outward(caller))
+        return 0 if self.rebuilt is None else self.write_back(outward)
 
     cdef int check_nothing_lost(self, object result) except -1:
         """A function that returns no array was called for its writes."""
@@ -134,22 +141,51 @@ cdef class Outward(Visitor):
     """Converts a function's results."""
 
     cdef Adapter caller
+    cdef object lead
+    cdef object lent  # the arguments, if a result may be a writable view of one
 
     cdef object replace(self, object array):
         try:
-            return share(array, self.caller, None, None, None, False)
+            own = share(array, self.caller, None, None, None, False)
         except (BufferError, TypeError) as refusal:
             if is_numpys_alone(array):
                 return array
+            text = GRADIENT_ADVICE.sub(
+                r"the wrapped function's result requires grad, and sharing it\1; "
+                "make the call under torch.no_grad(), or have the function detach its result",
+                str(refusal),
+            )
             raise reworded(
-                refusal, "pass the first array argument as dlbridge.from_dlpack(x), to get the results as Tensors"
+                type(refusal)(text),
+                "pass the first array argument as dlbridge.from_dlpack(x), to get the results as Tensors",
+                "have the wrapped function cast its result to a narrower dtype",
             ) from None
+        if self.caller.immutable:
+            return own if own is array else self.caller.place(own, None, self.lead)
+        if self.lent is None or own is array or (type(array) is ndarray and array.base is None):
+            return own
+        return counted_with_its_argument(own, self.lent)
 
 
-cdef Outward outward(Adapter caller):
-    cdef Outward made = Outward.__new__(Outward)
-    made.caller, made.wants_scalars = caller, True
-    return made
+cdef object counted_with_its_argument(object result, object arguments):
+    """If the result is a view of a torch argument, have torch count its writes as that argument's."""
+    cdef Tensor view = read_operand(result, False), tensor
+    for argument in arrays_in(arguments):
+        if type(argument) is not Tensor and adapter_for(argument).name != "torch":
+            continue
+        try:
+            tensor = read_operand(argument, False)
+        except BufferError:
+            continue  # the function got a copy
+        if tensor.source.name != "torch" or tensor.origin is None or not ranges_overlap(view, tensor):
+            continue
+        if type(result) is not Tensor:
+            return sys.modules["dlbridge.interop.torch._adapter"].with_version_of(tensor.origin, result)
+        if on_host(view.dl.device):  # on a GPU the source also decides the stream
+            view = alias(view)
+            view.source, view.origin = tensor.source, tensor.origin
+            return view
+    return result
 
 
 cdef bint is_numpys_alone(object array) except -1:
@@ -194,6 +230,15 @@ cdef class Wrapped:
         return f"<{self.function!r}, wrapped for {self.framework}>"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not frames_are_watched():
+            return self.call(args, kwargs)
+        watcher = swap_frame_watcher(None)  # or torch.compile would turn the function's NumPy calls into torch's
+        try:
+            return self.call(args, kwargs)
+        finally:
+            swap_frame_watcher(watcher)
+
+    cdef object call(self, tuple args, dict kwargs):
         lead = args[0] if args and is_array(args[0]) else next(iter(arrays_in((args, kwargs))), None)
         if lead is None:
             return self.function(*args, **kwargs)
@@ -210,20 +255,24 @@ cdef class Wrapped:
         cdef Adapter target = adapter_named(self.framework)
         cdef Inward inward = Inward.__new__(Inward)
         inward.target, inward.copy, inward.detaches = target, self.copy, detaches
+        cdef Outward outward = Outward.__new__(Outward)
+        outward.caller, outward.lead, outward.wants_scalars = caller, lead, True
+        if (caller.has_storage or caller.accepts is None) and not (detaches or self.copy or target.immutable):
+            outward.lent = (args, kwargs) if kwargs else args
         cdef Tensor tensor = read_lead(lead, self.copy) if target.has_streams else None
         if tensor is None or not on_cuda(tensor.dl.device):
-            return convert_and_call(function, args, kwargs, inward, caller)
+            return convert_and_call(function, args, kwargs, inward, outward)
         cdef int device_id = tensor.dl.device.device_id, pushed = enter_device(device_id)
         cdef Stream stream
         try:
             stream = stream_of(tensor)
             # An immutable caller has no stream of its own.
             if same_stream(stream, target.stream_on(device_id)) or adapter_for(lead).immutable:
-                return convert_and_call(function, args, kwargs, inward, caller)
+                return convert_and_call(function, args, kwargs, inward, outward)
             guests = own_tensors(target, arrays_in((args, kwargs)), device_id)
             try:
                 with on_stream(target, stream, device_id):
-                    return convert_and_call(function, args, kwargs, inward, caller)
+                    return convert_and_call(function, args, kwargs, inward, outward)
             finally:
                 for guest in guests:
                     keep_for_its_stream(guest)
@@ -256,15 +305,24 @@ cdef list own_tensors(Adapter target, list arrays, int device_id):
     return found
 
 
-cdef object convert_and_call(object function, tuple args, dict kwargs, Inward inward, Adapter caller):
+cdef object convert_and_call(object function, tuple args, dict kwargs, Inward inward, Outward outward):
     own_args = tuple([inward.visit(argument) for argument in args])
     try:
         result = function(*own_args, **inward.visit_keywords(kwargs)) if kwargs else function(*own_args)
     finally:
-        inward.pass_on_writes(caller)
+        inward.pass_on_writes(outward)
     if inward.hidden is not None:
         inward.check_nothing_lost(result)
-    return result if caller is inward.target else outward(caller).visit(result)
+    return result if outward.caller is inward.target else outward.visit(result)
+
+
+def unwatched(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function` out of torch.compile's sight."""
+    watcher = swap_frame_watcher(None)
+    try:
+        return function(*args)
+    finally:
+        swap_frame_watcher(watcher)
 
 
 def wrap(

@@ -53,7 +53,7 @@ class _Offer:
 
     def __init__(self, capsule: Any, device: object) -> None:
         self._capsule = capsule
-        self._device = (1, 0) if device.platform == "cpu" else (2, device.local_hardware_id)
+        self._device = (1 if device.platform == "cpu" else 2, device.local_hardware_id)
 
     def __dlpack__(self, **_: object) -> Any:
         return self._capsule
@@ -67,6 +67,13 @@ def _has_cuda() -> bool:
         return bool(jax.local_devices(backend="cuda"))
     except RuntimeError:
         return False
+
+
+def _count_cpus() -> int:
+    try:
+        return len(jax.local_devices(backend="cpu"))
+    except RuntimeError:
+        return 0
 
 
 def _public_export(array: object, stream: object) -> Any:
@@ -108,13 +115,14 @@ cdef bint is_sharded(object array) except -1:
 @cython.final
 cdef class JaxAdapter(Adapter):
     cdef object _export, _import
-    cdef bint _has_cuda, _cpu_only
+    cdef bint _has_cuda, _cpu_only, _one_cpu
 
     def __init__(self) -> None:
         Adapter.__init__(self, "jax", ACCEPTS, immutable=True)
         self._export, self._import = _entry_points()
         self._has_cuda = _has_cuda()
         self._cpu_only = jax.default_backend() == "cpu" and not self._has_cuda
+        self._one_cpu = _count_cpus() < 2
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, jax.Array | jax.core.Tracer)
@@ -138,6 +146,20 @@ cdef class JaxAdapter(Adapter):
         except (RuntimeError, TypeError, ValueError, AttributeError) as error:
             raise _explain(array, error) from None
         raise BufferError("this JAX array is sharded over several devices; pass copy=None to gather it")
+
+    def place(self, array: Any, device: object, like: object) -> Any:
+        if self._one_cpu or isinstance(array, jax.core.Tracer) or array.platform() != "cpu":
+            return array
+        if not isinstance(device, jax.Device):
+            if like is array or not isinstance(like, jax.Array) or isinstance(like, jax.core.Tracer):
+                return array
+            if like.platform() != "cpu" or len(like.devices()) > 1:
+                return array
+            (device,) = like.devices()
+        if array.devices() == {device}:
+            return array
+        # JAX's host devices have one memory, so nothing is copied.
+        return self._import(self.capsule(self.read(array, None)), device, None, False)
 
     cpdef object materialize(self, object array):
         if not is_sharded(array):

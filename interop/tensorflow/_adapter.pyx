@@ -91,12 +91,16 @@ cdef class TensorFlowAdapter(Adapter):
         _device.translators[self.name] = self._gpus.device_named
 
     def owns(self, cls: type) -> bool:
-        return issubclass(cls, tf.Tensor | tf.Variable | tf.SparseTensor | tf.RaggedTensor)
+        return issubclass(cls, tf.Tensor | tf.Variable | tf.SparseTensor | tf.RaggedTensor) or (
+            issubclass(cls, tf.__internal__.types.Tensor) and hasattr(cls, "__tf_tensor__")  # a Keras variable
+        )
 
     cpdef Tensor read(self, object array, object consumer):
         if type(array) is not _EagerTensor:
             if isinstance(array, tf.Variable):
                 array = array.read_value()  # later assignments leave this buffer alone
+            elif hasattr(array, "__tf_tensor__") and not isinstance(array, tf.Tensor):
+                array = tf.convert_to_tensor(array)
             if not isinstance(array, _EagerTensor):
                 raise BufferError(
                     f"a {type(array).__name__} is not one block of memory; "
@@ -104,7 +108,10 @@ cdef class TensorFlowAdapter(Adapter):
                 )
         # Exporting strings, variants or resources would abort the process.
         if self._dtype_number(array) not in _EXPORTABLE:
-            raise BufferError(f"TensorFlow cannot share {array.dtype.name} tensors; cast to a plain dtype")
+            way_out = "cast to a plain dtype"
+            if array.dtype == tf.string:
+                way_out = "parse them with tf.strings.to_number(x), or take their bytes with tf.io.decode_raw"
+            raise BufferError(f"TensorFlow cannot share {array.dtype.name} tensors; {way_out}")
         if not self._no_tape() and self._is_followed([array]):
             raise BufferError(
                 "a tf.GradientTape or ForwardAccumulator is following this tensor and cannot see into dlbridge, "

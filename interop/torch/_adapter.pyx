@@ -33,7 +33,7 @@ from torch.autograd import forward_ad
 
 from dlbridge._accepts import STANDARD_DTYPES
 from dlbridge._dtype import FLOAT8_NAMES
-from dlbridge.interop.torch import checks
+from dlbridge.interop.torch import checks, moves
 
 cdef dict DTYPES = {
     name: getattr(torch, name)
@@ -57,6 +57,8 @@ is_jit_tracing, count_dispatch_modes, dispatch_state = checks.tracer_queries()
 cdef object is_grad_enabled = torch.is_grad_enabled
 cdef object requires_grad = TorchTensor.requires_grad
 cdef dict forward_ad_state = forward_ad.__dict__
+cdef object detach = TorchTensor.detach, is_inference = TorchTensor.is_inference
+cdef object in_transform = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
 cdef object NO_LEVEL = -1, NO_MODES = 0
 
 
@@ -79,6 +81,27 @@ cdef inline bint is_narrow_integer(object array, Tensor tensor) except -1:
         return False
     dtype = read_attribute(dtype_of, array)
     return dtype is not UINT8 and dtype is not INT8
+
+
+cpdef object with_version_of(object origin, object array):
+    """A tensor over `array`'s memory whose writes count as `origin`'s, as those of `origin.detach()` do."""
+    if (type(origin) is TorchTensor or type(origin) is Parameter) and not (may_be_traced() or in_transform()):
+        return twin_of(origin, array)
+    with moves.outside_transforms():
+        return twin_of(origin, array)
+
+
+cdef object twin_of(object origin, object array):
+    if call_method(is_inference, origin):  # it has no counter
+        return array
+    if call_method(is_inference, array):
+        with torch.inference_mode(False):
+            array = torch.empty(0, dtype=array.dtype, device=array.device).set_(
+                array.untyped_storage(), array.storage_offset(), array.shape, array.stride()
+            )
+    twin = call_method(detach, origin)
+    twin.data = array  # which replaces all but the counter
+    return twin
 
 
 cdef object moved(Tensor tensor):
@@ -125,9 +148,7 @@ cdef class TorchAdapter(ExchangeAdapter):
                 "pass copy=None, or call .resolve_conj().resolve_neg()"
             )
         if not intact:
-            raise BufferError(
-                f"the storage of this tensor ({summary(tensor)}) was freed or shrunk; resize it back, and refill it"
-            )
+            raise BufferError(f"the storage of this tensor ({summary(tensor)}) {checks.FREED}")
         if is_narrow_integer(array, tensor):
             raise BufferError(
                 f"torch defines no values for {array.dtype}; pass x.view(torch.uint8) for its bytes"
@@ -170,6 +191,8 @@ cdef class TorchAdapter(ExchangeAdapter):
             Py_DECREF(array)  # the table's reference
         if returning and tensor.extent.size:
             note_lender(call_method(untyped_storage, array), on_host(tensor.dl.device), <Lease>tensor.owner)
+        if tensor.origin is not None:
+            array = with_version_of(tensor.origin, array)
         note_loan(array, tensor)
         return array
 

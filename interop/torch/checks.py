@@ -12,6 +12,8 @@ from dlbridge._tensor import Tensor
 
 _JIT: Any = torch.jit
 _AS_CUSTOM_OP = "move the dlbridge calls into a torch.library.custom_op, which is recorded as one step"
+FREED = "was freed or shrunk; resize it back, and refill it"
+_NESTED = "a nested tensor is several arrays; pass each of .unbind()"
 _WHOLE_BATCH = "call dlbridge on the whole batch, or in a loop"
 # By the name of torch's test for a transform's tensors: the transform, and the way out.
 _TRANSFORMS = {
@@ -68,7 +70,7 @@ def explain(array: torch.Tensor, error: Exception) -> BufferError:
     if transformed := _transform_refusal(array):
         cause = transformed
     elif array.is_nested:
-        cause = "a nested tensor is several arrays; pass each of .unbind()"
+        cause = _NESTED
     elif array.layout != torch.strided:
         cause = f"a {array.layout} tensor is not one strided block; pass .to_dense()"
     elif array.is_quantized:
@@ -76,7 +78,9 @@ def explain(array: torch.Tensor, error: Exception) -> BufferError:
     elif array.is_meta:
         cause = "a meta tensor has no memory; pass a tensor on a real device"
     elif isinstance(error, BufferError) and "no memory" in str(error):
-        return error
+        if array._is_zerotensor() or array.untyped_storage().nbytes():
+            return error
+        cause = f"this tensor has no memory: its storage {FREED}, or pass a plain array that holds the data"
     else:
         first_line = str(error).partition("\n")[0]
         cause = f"torch cannot export this {array.dtype} tensor ({first_line}); pass a plain dense tensor"
@@ -89,6 +93,8 @@ def check_subclass(array: torch.Tensor) -> None:
     if not issubclass(type(array), torch.Tensor):
         raise TypeError(f"expected a torch tensor, got {type(array).__name__}")
     if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if array.is_nested:
+            raise BufferError(_NESTED)
         raise BufferError(
             f"{type(array).__name__} redefines torch's operators, so its memory, if it has any, is not its "
             "values; pass the plain tensor inside it"

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dlbridge._convert import may_overlap
+from dlbridge._convert import framework_of, may_overlap
 from dlbridge._tensor import Tensor
 from dlbridge.interop._shortcuts import to_torch
 from dlbridge.interop._writes import Watch, mark_written
@@ -22,7 +22,7 @@ class _Loans:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.aliases: list[tuple[Tensor, torch.Tensor, int]] = []
-        self.copies: list[tuple[torch.Tensor, Watch, BufferError]] = []
+        self.copies: list[tuple[Tensor, torch.Tensor, Watch, BufferError]] = []
 
     @property
     def name(self) -> str:
@@ -37,8 +37,8 @@ class _Loans:
         except BufferError as refusal:
             copy = to_torch(array, copy=None)  # which raises in turn if a copy is no help
             if not may_copy or any(writer in self.name for writer in _UNCOUNTED_WRITERS):
-                raise self._refuse("may write to", refusal) from None
-            self.copies.append((copy, Watch(copy), refusal))
+                raise self._refuse("may write to", refusal, array) from None
+            self.copies.append((array, copy, Watch(copy), refusal))
             return copy
         self.aliases.append((array, alias, alias._version))
         return alias
@@ -54,24 +54,27 @@ class _Loans:
     def settle(self, result: Any) -> None:
         for array, alias, version in self.aliases:
             if alias._version != version:
-                mark_written(array)
+                if framework_of(array).name != "torch":  # whose alias shares the counter
+                    mark_written(array)
                 if alias.shape != array.shape or (array.size and alias.data_ptr() != array.data_ptr):
                     raise ValueError(
                         f"{self.name} reshaped or moved a Tensor of shape {array.shape}, which cannot "
                         f"change; pass one of shape {tuple(alias.shape)}, or a torch tensor"
                     )
-        for copy, watch, refusal in self.copies:
+        for array, copy, watch, refusal in self.copies:
             if watch.saw_write():
-                raise self._refuse("writes to", refusal)
+                raise self._refuse("writes to", refusal, array)
             if any(_is_view_of(copy, each) for each in arrays_in(result)):
-                raise self._refuse("returns a view of", refusal)
+                raise self._refuse("returns a view of", refusal, array)
 
-    def _refuse(self, verb: str, refusal: BufferError) -> BufferError:
+    def _refuse(self, verb: str, refusal: BufferError, array: Tensor) -> BufferError:
         cause = str(refusal).partition(";")[0].partition(" (allow_readonly")[0]
-        return BufferError(
-            f"{self.name} {verb} this Tensor, and {cause}; pass dlbridge.to_torch(x, copy=True), and assign "
-            "that to x[...] afterwards if it was written"
+        way_out = (
+            "it cannot be written; pass a writable array, or for a copy pass dlbridge.to_torch(x, copy=True)"
+            if array.readonly
+            else "pass dlbridge.to_torch(x, copy=True), and assign that to x[...] afterwards if it is written"
         )
+        return BufferError(f"{self.name} {verb} this Tensor, and {cause}; {way_out}")
 
 
 def _is_view_of(copy: torch.Tensor, result: Any) -> bool:

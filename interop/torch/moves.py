@@ -1,23 +1,30 @@
 """Moving a torch storage as torch would, but without freeing its old block."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 _BY_DESCRIPTOR, _BY_NAME = "_share_fd_cpu_", "_share_filename_cpu_"
+_DISABLERS = [
+    getattr(torch._C, name)
+    for name in ("DisableTorchFunction", "_DisableFuncTorch", "_DisableTorchDispatch")
+    if hasattr(torch._C, name)
+]
 
 
-@contextmanager
-def outside_transforms() -> Iterator[None]:
+class outside_transforms:
     """torch's operators give plain tensors here, whatever mode or transform the caller is under."""
-    with ExitStack() as stack:
-        for name in ("DisableTorchFunction", "_DisableFuncTorch", "_DisableTorchDispatch"):
-            if hasattr(torch._C, name):
-                stack.enter_context(getattr(torch._C, name)())
-        yield
+
+    def __enter__(self) -> None:
+        self.guards = [disabler() for disabler in _DISABLERS]
+        for guard in self.guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        for guard in reversed(self.guards):
+            guard.__exit__(None, None, None)
 
 
 def with_dispatch_modes() -> AbstractContextManager[Any]:

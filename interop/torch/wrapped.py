@@ -1,5 +1,6 @@
 """Wrapped functions as nodes of torch's autograd graph."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from dlbridge.interop._shortcuts import to_torch
 from dlbridge.interop.argument_gradients import match_gradients
 from dlbridge.interop.containers import arrays_in, map_arrays
 from dlbridge.interop.torch.autograd import dense, for_backward, is_differentiable, refuse_second_derivative
-from dlbridge.interop.wrapping import Wrapped
+from dlbridge.interop.wrapping import Wrapped, unwatched
 from dlbridge.kernels.frontend.namespace import xp
 
 
@@ -85,7 +86,7 @@ class _WrappedNode(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def _backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
         wrapped, call = ctx.wrapped, _refilled(ctx.call, ctx.saved_tensors)
         # Copies, so that the function may write to them: torch shares one gradient among several nodes.
@@ -94,6 +95,9 @@ class _WrappedNode(torch.autograd.Function):
         gradients = match_gradients(returned, wrapped.backward, call[0], call[1], ctx.needs_input_grad[3:])
         # Copies again: torch adds into a gradient that it believes to be the only user of its memory.
         return None, None, None, *(None if each is None else xp.copy(to_torch(each)) for each in gradients)
+
+    # backward() may be called inside a compiled function. A partial has no frame for Dynamo to take up.
+    backward = staticmethod(functools.partial(unwatched, _backward))
 
 
 def _apart_from(others: Sequence[Any], result: torch.Tensor) -> Any:
