@@ -105,9 +105,12 @@ cdef struct Block:
     uintptr_t end
 
 
-cdef inline Block block_of(object storage) except *:
-    cdef uintptr_t start = call_method(storage_start, storage)
+cdef inline Block block_at(uintptr_t start, object storage) except *:
     return Block(start, start + <uintptr_t>call_method(storage_bytes, storage) if start else 0)
+
+
+cdef inline Block block_of(object storage) except *:
+    return block_at(call_method(storage_start, storage), storage)
 
 
 cdef inline bint holds(Block block, Tensor tensor) noexcept:
@@ -121,6 +124,7 @@ cdef class Guard:
 
     cdef object storage  # a weak reference
     cdef Block block  # empty once the storage has left it
+    cdef uintptr_t last_start  # of the block that it left
     cdef list blocks  # each Lease refers to this list, so its reference count tells whether there is one
     cdef Lease lender  # if dlbridge made the storage over memory of another
 
@@ -145,7 +149,7 @@ cdef class Guard:
 
     cdef int detach(self, object storage) except -1:
         attributes = attributes_of(storage, NULL)
-        self.block = Block(0, 0)
+        self.last_start, self.block = self.block.start, Block(0, 0)
         for name, value in list(attributes.items()):
             if value is self or getattr(value, "__self__", None) is self:
                 del attributes[name]
@@ -213,6 +217,8 @@ cdef Guard guard_storage(object storage, Block block, bint host, bint was_resiza
 
 cdef inline object storage_of(Tensor tensor):
     """None if a round trip's storage has gone, which leaves the lender's memory in place."""
+    if type(tensor.storage) is int:
+        return tensor.owner
     return (<Guard>tensor.storage).storage() if type(tensor.storage) is Guard else tensor.storage
 
 
@@ -228,12 +234,30 @@ cdef bint attach_storage(Tensor tensor) except -1:
     if guard != NULL and holds((<Guard>guard).block, tensor):
         tensor.storage = <Guard>guard
         return True
-    return holds(block_of(tensor.storage), tensor)
+    start = call_method(storage_start, tensor.owner)
+    if on_host(tensor.dl.device):
+        tensor.storage = start  # which tells the tensor's offset, should the memory move
+    return holds(block_at(start, tensor.owner), tensor)
 
 
 cdef bint is_in_place(Tensor tensor) except -1:
+    """A Tensor that was never exported follows its storage into shared memory, as torch's own views do."""
     storage = storage_of(tensor)
-    return holds((<Guard>tensor.storage).block if storage is None else block_of(storage), tensor)
+    if storage is None:
+        return holds((<Guard>tensor.storage).block, tensor)
+    cdef Block block = block_of(storage)
+    cdef uintptr_t start = 0
+    if type(tensor.storage) is int:
+        start = tensor.storage
+    elif type(tensor.storage) is Guard and tensor.owner is storage and on_host(tensor.dl.device):
+        start = (<Guard>tensor.storage).last_start
+    if start == 0 or start == block.start:
+        return holds(block, tensor)
+    if not (storage.is_shared() and holds(Block(start, start + (block.end - block.start)), tensor)):
+        return False
+    tensor.dl.data = <void*>(<uintptr_t>tensor.dl.data - start + block.start)
+    tensor.storage = block.start
+    return True
 
 
 cdef bint lease(Tensor tensor) except -1:

@@ -1,7 +1,8 @@
-"""What comes back to torch shares its source's version counter, and a brief look fixes no storage."""
+"""A Tensor over torch's memory shares its version counter, leaves it movable, and follows a move."""
 
 import copy
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -86,3 +87,27 @@ def test_a_buffer_out_of_band_outlives_a_resize():
     stream = pickle.dumps(db.from_dlpack(x), 5, buffer_callback=buffers.append)
     x.resize_(1 << 20).zero_()
     assert np.asarray(pickle.loads(stream, buffers=buffers)).all()
+
+
+@pytest.mark.parametrize("was_exported", [False, True])
+@pytest.mark.parametrize("index", [slice(None), slice(5, 1, -2)])
+def test_a_tensor_is_sent_with_its_source_and_follows_it(index, was_exported):
+    x = torch.arange(float(1 << 18))
+    if was_exported:
+        db.to_numpy(x)
+    tensor, expected = db.from_dlpack(x[1:])[index], np.arange(1, 1 << 18)[index]
+    received, received_tensor = ForkingPickler.loads(ForkingPickler.dumps((x, tensor)))
+    assert np.array_equal(received_tensor, expected)
+    received += 1
+    assert np.array_equal(tensor, expected + 1)
+
+
+def test_an_exported_tensor_stays_with_its_export():
+    x = torch.ones(1 << 18)
+    tensor = db.from_dlpack(x)
+    view = memoryview(tensor)
+    with pytest.warns(RuntimeWarning, match="keep the old values"):
+        ForkingPickler.loads(ForkingPickler.dumps(x))
+    with pytest.raises(BufferError, match="moved or freed"):
+        db.to_numpy(tensor)
+    assert np.asarray(view).all()

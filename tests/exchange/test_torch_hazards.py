@@ -248,7 +248,6 @@ def test_what_hands_out_no_address_pins_nothing(use):
     assert x.untyped_storage().resizable()
 
 
-@pytest.mark.parametrize("move", [lambda x: x.resize_(1 << 16), torch.Tensor.share_memory_])
 @pytest.mark.parametrize(
     "use",
     [
@@ -263,10 +262,10 @@ def test_what_hands_out_no_address_pins_nothing(use):
         memoryview,
     ],
 )
-def test_tensor_whose_memory_has_moved(move, use):
+def test_tensor_whose_memory_has_moved(use):
     x = torch.ones(2)
     tensor = db.from_dlpack(x)
-    move(x)
+    x.resize_(1 << 16)
     with pytest.raises(BufferError, match="moved or freed"):
         use(tensor)
 

@@ -89,8 +89,7 @@ def test_sending_leaves_aliases_the_old_block(sevens, alias_of):
     assert is_intact(alias) and is_intact(received)
     received[0] = 1
     assert db.to_numpy(sevens)[0] == 1
-    with pytest.raises(BufferError, match="moved or freed"):
-        db.to_numpy(handle)
+    assert db.to_numpy(handle)[0] == 1
 
 
 @pytest.mark.filterwarnings("error")
