@@ -36,7 +36,7 @@ INLINE void compute_uniforms(const Operands& operands, const Inputs& inputs, Row
     [[maybe_unused]] constexpr int lane = 0;"""
 
 
-class Kernel(NamedTuple):
+class Rendered(NamedTuple):
     function: int
     operands: list[Slot | bytes]  # its first arguments
 
@@ -75,7 +75,7 @@ def load_program(
     accesses: Sequence[Access],
     constants: Mapping[str, int],
     staged: Collection[int] = (),
-) -> Kernel:
+) -> Rendered:
     """Load the kernel that runs `program`. The lists that it renders are described in program.cuh."""
     # In the order of the kernel's parameters.
     lists: dict[str, list[tuple[str, Slot | bytes]]] = {
@@ -106,7 +106,7 @@ def load_program(
     lines += [_COMPUTE, *_statements(program, leaves), "}"]
     dtypes = (node.dtype for node in program.nodes)
     function = load_variant(family, program.space, dtypes, constants, "\n".join(lines), program.device_id)
-    return Kernel(function, [argument for entries in lists.values() for _, argument in entries])
+    return Rendered(function, [argument for entries in lists.values() for _, argument in entries])
 
 
 def _macro(name: str, entries: Iterable[object]) -> str:
