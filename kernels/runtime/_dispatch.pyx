@@ -6,7 +6,9 @@ from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject
 from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcmp
+from dlbridge._adapter cimport Adapter
 from dlbridge._buffer cimport numpy_view
+from dlbridge._convert cimport frames_are_watched, swap_frame_watcher
 from dlbridge._device cimport on_cuda, on_host
 from dlbridge._layout cimport MAX_NDIM
 from dlbridge._lookup cimport adapter_for, is_known_array, read_operand, read_output
@@ -177,6 +179,16 @@ class DefinedLater:
 
 
 cdef object call(Op op, PyObject** arguments, size_t flagged_count, PyObject* keywords):
+    if not frames_are_watched():
+        return bind_and_dispatch(op, arguments, flagged_count, keywords)
+    watcher = swap_frame_watcher(None)
+    try:
+        return bind_and_dispatch(op, arguments, flagged_count, keywords)
+    finally:
+        swap_frame_watcher(watcher)
+
+
+cdef object bind_and_dispatch(Op op, PyObject** arguments, size_t flagged_count, PyObject* keywords):
     cdef PyObject* slots[MAX_PARAMETERS]
     cdef Py_ssize_t slot, position, count = PyVectorcall_NARGS(flagged_count)
     if op.plans is None:
@@ -264,6 +276,7 @@ cdef object read_and_run(Op op, Bound* bound, list values):
     """`values` receives the operands as Tensors and numbers, and then the results."""
     cdef Py_ssize_t slot, count = bound.count
     cdef Tensor tensor, lead = None, differentiable = None
+    cdef Adapter framework
     cdef object lead_array = None, out = <object>bound.out
     for slot in range(count):
         given = <object>bound.operands[slot]
@@ -309,12 +322,20 @@ cdef object read_and_run(Op op, Bound* bound, list values):
             return replay.composite(*operands, out=None)
         replay.composite(*operands, out=out[0] if isinstance(out, (tuple, list)) else out)
     elif out is None:
-        return replay.run(values, lead, adapter_for(lead_array), False)
+        framework = adapter_for(lead_array)
+        result = replay.run(values, lead, framework, False)
+        return beside(lead_array, framework, result) if framework.immutable and place == HOST else result
     else:
         if separate_from_outs(values, count, replay.in_place):
             replay = find_replay(op, bound, values, place)
         replay.run(values, lead, None, True)
     return out
+
+
+cdef object beside(object lead_array, Adapter framework, object result):
+    if type(result) is tuple:
+        return tuple([framework.place(each, None, lead_array) for each in <tuple>result])
+    return framework.place(result, None, lead_array)
 
 
 cdef object explained(Op op, Py_ssize_t slot, object given, object error):

@@ -4,6 +4,7 @@ cimport cython
 from cpython.number cimport PyNumber_Index
 from libc.math cimport isfinite
 from libc.stdint cimport uintptr_t
+from dlbridge._convert cimport frames_are_watched, swap_frame_watcher
 from dlbridge._device cimport on_cuda
 from dlbridge._dtype cimport DType
 from dlbridge._lookup cimport is_known_array, read_operand, read_output
@@ -235,6 +236,16 @@ cdef class Launcher:
     cdef bint is_empty
 
     def __call__(self, *arguments: object) -> None:
+        if not frames_are_watched():
+            self.launch(arguments)
+            return
+        watcher = swap_frame_watcher(None)
+        try:
+            self.launch(arguments)
+        finally:
+            swap_frame_watcher(watcher)
+
+    cdef object launch(self, tuple arguments):
         cdef Argument values[MAX_PARAMETERS]
         cdef void* addresses[MAX_PARAMETERS]
         cdef Kernel kernel = self.kernel

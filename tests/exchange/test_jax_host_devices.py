@@ -23,6 +23,8 @@ def test_arrays_go_to_and_stay_on_their_device():
             (db.to_jax(x, device=first), first),
             (db.to_jax(x, device=first, copy=True), first),
             (db.to_jax(host, device=second, copy=True), second),
+            (db.abs(x), second),
+            (db.fuse(lambda x: (-x, x * 1))(x)[1], second),
             (db.wrap(np.abs, "numpy")(x), second),
             (db.wrap(jax.numpy.abs, "jax", copy=True)(x), second),
         ]:
