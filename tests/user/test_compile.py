@@ -288,7 +288,7 @@ def test_a_captured_number_that_the_compiled_code_changes(name, monkeypatch):
     function = torch.compile(counting_calls()[name], backend="aot_eager")
     assert [function(torch.zeros(1)).item() for _ in range(3)] == [1, 2, 3]
     torch._dynamo.reset()
-    with pytest.raises(Exception, match="pass the value as an argument"):
+    with pytest.raises(Exception, match="pass it as an argument"):
         compiled(counting_calls()[name])(torch.zeros(1))
 
 
