@@ -11,6 +11,8 @@ from dlbridge.gpu._streams cimport Stream, capture_of, follow_event, handle_of, 
 cdef extern from "Python.h":
     void* PyEval_GetFrame()
 
+from dlbridge.errors import CudaOutOfMemoryError
+
 live_loans = 0
 unwrappers = {}
 
@@ -100,6 +102,18 @@ cdef class Deallocation(Release):
 
 @cython.final
 @cython.no_gc
+cdef class UnpooledDeallocation(Release):
+    """A block of a device with no memory pools. No stream orders this, so a HeldRelease comes first."""
+
+    cdef object free  # held here, as it may run while modules are torn down
+
+    cdef bint attempt(self) except -1:
+        self.free(self.address, self.device_id)
+        return True
+
+
+@cython.final
+@cython.no_gc
 cdef class Loan:
     """An owner that runs its release when the last user lets go."""
 
@@ -178,6 +192,20 @@ cdef int allocate_block(void** block, size_t nbytes, Handle stream, int device_i
     return status
 
 
+cdef object allocate_unpooled(object driver, size_t nbytes, Stream stream, int device_id, void** data):
+    cdef UnpooledDeallocation release = UnpooledDeallocation.__new__(UnpooledDeallocation)
+    try:
+        release.address = driver.allocate(nbytes, device_id)
+    except CudaOutOfMemoryError:
+        if not reclaim():
+            raise
+        release.address = driver.allocate(nbytes, device_id)
+    release.free = driver.free
+    data[0] = <void*>release.address
+    keeper = new_loan(prepare(release, None, None, device_id))
+    return new_loan(held_release(keeper, Block(release.address, nbytes), None, stream, device_id))
+
+
 cdef object allocate_on_stream(size_t nbytes, Stream stream, int device_id, void** data):
     """Allocate from the driver, and return the block's owner."""
     if capture_of(stream, device_id):
@@ -187,6 +215,11 @@ cdef object allocate_on_stream(size_t nbytes, Stream stream, int device_id, void
         )
     cdef Deallocation release = Deallocation.__new__(Deallocation)
     cdef int status = allocate_block(&release.block, nbytes, handle_of(stream), device_id)
+    if status:  # asking only now costs the other devices nothing
+        from dlbridge.gpu import driver
+
+        if not driver.has_memory_pools(device_id):
+            return allocate_unpooled(driver, nbytes, stream, device_id, data)
     if status == CUDA_ERROR_OUT_OF_MEMORY and reclaim():
         status = allocate_block(&release.block, nbytes, handle_of(stream), device_id)
     check_status(status, f"allocating {nbytes:,} bytes: cuMemAllocAsync" if status else "")

@@ -13,7 +13,7 @@ from dlbridge.gpu import _driver_table
 
 _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MAX_SHARED_OPT_IN = 16, 75, 76, 97
 _POINTER_MEMORY_TYPE, _POINTER_IS_MANAGED, _POINTER_DEVICE = 2, 8, 9
-_CONCURRENT_MANAGED_ACCESS = 89
+_CONCURRENT_MANAGED_ACCESS, _MEMORY_POOLS_SUPPORTED = 89, 115
 _MEMORY_HOST = 1
 _STREAM_NON_BLOCKING = 1
 _DLPACK_MANAGED = 13
@@ -118,6 +118,26 @@ def objection_to_host_access(device_id: int) -> str | None:
     if _query("cuDeviceGetAttribute", _CONCURRENT_MANAGED_ACCESS, _query("cuDeviceGet", device_id)):
         return None
     return "on this system the host crashes if it touches managed memory while any kernel runs"
+
+
+def has_memory_pools(device_id: int) -> bool:
+    """vGPUs and Windows' TCC mode have none, and so no cuMemAllocAsync."""
+    return bool(_query("cuDeviceGetAttribute", _MEMORY_POOLS_SUPPORTED, _query("cuDeviceGet", device_id)))
+
+
+def allocate(nbytes: int, device_id: int) -> int:
+    """Memory that is ready on every stream."""
+    pointer = ctypes.c_void_p()
+    with on_device(device_id):
+        status = library().cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(nbytes))
+    _driver_table.check_status(status, f"allocating {nbytes:,} bytes: cuMemAlloc")
+    return pointer.value or 0
+
+
+def free(pointer: int, device_id: int) -> None:
+    """All work on the memory must have finished: the driver may wait for it, but does not promise to."""
+    with on_device(device_id):
+        call("cuMemFree_v2", ctypes.c_void_p(pointer))
 
 
 def create_stream(device_id: int) -> int:

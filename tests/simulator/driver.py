@@ -14,9 +14,9 @@ from simulator.streams import CaptureMode, Context, Event, Stream
 
 HOST_WAIT = "host wait"
 MAX_SHARED_BYTES = 227 * 1024
-MAJOR, MINOR, CONCURRENT_MANAGED_ACCESS = 75, 76, 89
+MAJOR, MINOR, CONCURRENT_MANAGED_ACCESS, MEMORY_POOLS = 75, 76, 89, 115
 # Multiprocessors, sm_90 and shared memory come first.
-_ATTRIBUTES = {16: 4, MAJOR: 9, MINOR: 0, 97: MAX_SHARED_BYTES, CONCURRENT_MANAGED_ACCESS: 1}
+_ATTRIBUTES = {16: 4, MAJOR: 9, MINOR: 0, 97: MAX_SHARED_BYTES, CONCURRENT_MANAGED_ACCESS: 1, MEMORY_POOLS: 1}
 _MAX_GRID, _MAX_BLOCK, _MAX_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024
 _ERROR_NAMES = {status: f"CUDA_ERROR_{status.name}".encode() for status in Status}
 _BEFORE_INIT = ("cuInit", "cuGetErrorName", "cuDriverGetVersion")
@@ -192,7 +192,20 @@ class Driver:
             raise Fault(Status.INVALID_VALUE, "a capture freed memory that was allocated outside it")
         pool.free(pointer, stream)
 
+    @_takes(_AddressOut, c_size_t)
+    def cuMemAlloc_v2(self, pointer, nbytes):
+        self._machine.check_safe_during_capture("cuMemAlloc")
+        legacy = self._machine.current_context().legacy_stream
+        pointer[0] = self._machine.pools["unpooled"].allocate(nbytes, legacy)
+
+    @_takes(_Address)
+    def cuMemFree_v2(self, pointer):
+        self._machine.check_safe_during_capture("cuMemFree")
+        self._machine.pools["unpooled"].free_at_once(pointer)
+
     def _allocator_stream(self, handle):
+        if not self.attributes[MEMORY_POOLS]:
+            raise Refusal(Status.NOT_SUPPORTED)
         stream = self._machine.stream(handle)
         stream.check_usable()
         if not stream.capture:

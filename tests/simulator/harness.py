@@ -10,7 +10,7 @@ from cuda_harness import Harness, View, framework_of, torch_dtype
 from dlbridge.gpu import _postponed, driver
 from dlbridge.kernels.cuda import compiler
 from simulator import kernels, tasks
-from simulator.driver import CONCURRENT_MANAGED_ACCESS, MAJOR, MINOR, Driver
+from simulator.driver import CONCURRENT_MANAGED_ACCESS, MAJOR, MEMORY_POOLS, MINOR, Driver
 from simulator.errors import Fault, Status
 from simulator.frameworks import Cupy, FrameworkStream, Owner, Torch
 from simulator.machine import DEVICES, PER_THREAD, Machine
@@ -84,6 +84,14 @@ class SimulatedHarness(Harness):
             driver.objection_to_host_access.cache_clear()
 
     @contextmanager
+    def no_memory_pools(self):
+        self._driver.attributes[MEMORY_POOLS] = 0
+        try:
+            yield
+        finally:
+            self._driver.attributes[MEMORY_POOLS] = 1
+
+    @contextmanager
     def driver_calls(self):
         """Yields a list that holds, afterwards, the name of each call made, and HOST_WAIT for each wait."""
         calls, start = [], len(self._driver.calls)
@@ -107,7 +115,7 @@ class SimulatedHarness(Harness):
         faults.clear()
 
     def live_blocks(self, pool):
-        """How many allocations "torch", "cupy" or "driver" has not had back."""
+        """How many allocations "torch", "cupy", "driver" or "unpooled" has not had back."""
         with self.machine.locked():
             return len(self.machine.pools[pool].live)
 

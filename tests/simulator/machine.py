@@ -28,6 +28,7 @@ class Machine:
         self.arena = Arena()
         self.pools = {
             "driver": Pool(self.arena, 256),
+            "unpooled": Pool(self.arena, 256),  # cuMemAlloc's
             "torch": Pool(self.arena, 512),
             "cupy": Pool(self.arena, 512),
         }

@@ -131,6 +131,14 @@ class Pool:
         elif stream.capture is capture and capture.valid:  # the graph keeps the block for its replays
             stream.enqueue(block.poison, eager=True)
 
+    def free_at_once(self, pointer):
+        """As cuMemFree, which need not wait for any stream."""
+        if pointer not in self.live:
+            raise Fault(Status.INVALID_VALUE, f"{pointer:#x} was freed twice, or by the wrong pool")
+        block, stream, *_ = self.live.pop(pointer)
+        block.poison()
+        self._free[stream, block.nbytes].append(block)
+
     def _free_behind(self, block, stream, other_streams):
         def put_back():
             block.poison()
