@@ -1,6 +1,7 @@
 """The record that states an op."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import BoundArguments, Parameter, Signature
@@ -8,6 +9,14 @@ from typing import Any
 
 from dlbridge.kernels.graph.nodes import Node, Value
 from dlbridge.kernels.runtime.plan import Plan, Request
+
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    # Annotations are evaluated on demand, and may name a type that only a type checker imports.
+    _UNEVALUATED = {"annotation_format": Format.STRING}
+else:
+    _UNEVALUATED: dict[str, Any] = {}
 
 Gradient = Callable[..., Sequence[Callable[[], Any] | None]]
 # Plans the op when it is all there is to run, given its node. None leaves that to the scheduler.
@@ -63,7 +72,7 @@ def with_out(signature: Signature) -> Signature:
 
 
 def bare_signature(function: Callable[..., Any]) -> Signature:
-    parameters = inspect.signature(function).parameters.values()
+    parameters = inspect.signature(function, **_UNEVALUATED).parameters.values()
     return Signature([each.replace(annotation=Parameter.empty) for each in parameters])
 
 

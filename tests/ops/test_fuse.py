@@ -3,6 +3,7 @@
 import inspect
 import math
 import operator
+import sys
 
 import numpy as np
 import pytest
@@ -241,3 +242,13 @@ def test_large_host_arrays_run_in_blocks(shape, order):
         np.testing.assert_array_equal(result, wanted, strict=True)
     db.fuse(lambda x, row, column, scale: function(x, row, column, scale)[0])(*arguments, out=x)
     np.testing.assert_array_equal(x, expected[0])
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are lazy from Python 3.14")
+def test_an_annotation_may_name_a_type_that_is_not_imported():
+    @db.fuse
+    def double(x: Unimported) -> Unimported:  # noqa: F821
+        return x * 2
+
+    assert double(np.ones(2)).tolist() == [2, 2]
+    assert list(inspect.signature(double).parameters) == ["x", "out"]
