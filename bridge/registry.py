@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import re
 import sys
 from typing import Any, NamedTuple
 
@@ -12,6 +13,22 @@ class Framework(NamedTuple):
     distribution: str  # what to install
     has_streams: bool = False
     has_plain_values: bool = False  # its top module's classes, such as shapes and dtypes, hide no state
+    oldest: str = ""  # the first release that has all that its adapter relies on
+
+
+def release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
+
+
+def _check_version(name: str) -> None:
+    oldest = frameworks[name].oldest
+    if not oldest:
+        return
+    found = importlib.import_module(name).__version__
+    if release(found) < release(oldest):
+        raise ImportError(
+            f"dlbridge needs {name} {oldest} or later, and this is {found}; upgrade {name}", name=name
+        )
 
 
 def load(path: str) -> Any:
@@ -30,6 +47,7 @@ def plugins() -> dict[str, Any]:
 def load_adapter(name: str) -> Any:
     if name in frameworks:
         try:
+            _check_version(name)
             adapter = load(frameworks[name].adapter)()
         except ModuleNotFoundError as error:
             if error.name != name:

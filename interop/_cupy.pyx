@@ -150,7 +150,11 @@ cdef class CuPyAdapter(Adapter):
         return array
 
     def using_stream(self, stream: object, device_id: int) -> Any:
-        return cupy.cuda.Stream.from_external(stream)
+        if hasattr(cupy.cuda.Stream, "from_external"):
+            return cupy.cuda.Stream.from_external(stream)
+        borrowed = cupy.cuda.ExternalStream(stream.__cuda_stream__()[1])  # CuPy 13
+        borrowed.keeper = stream  # a release may use the stream long after this
+        return borrowed
 
     def multiplies(self, dtype: Any) -> bool:
         return dtype != "bfloat16"

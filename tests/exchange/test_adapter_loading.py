@@ -43,7 +43,9 @@ def test_a_framework_loads_only_when_its_array_or_name_appears():
 def test_torch_with_no_exchange_api_and_no_private_allocator():
     run_script("""
         import numpy as np, pytest, torch
-        del torch.Tensor.__dlpack_c_exchange_api__, torch._C._dynamo.guards._empty_strided_cpu
+        if hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+            del torch.Tensor.__dlpack_c_exchange_api__
+        del torch._C._dynamo.guards._empty_strided_cpu
 
         # The public function is built on the private one, and passes it a tuple.
         increment = torch._C._increment_version
