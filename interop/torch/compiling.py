@@ -4,16 +4,17 @@ Dynamo traces `call`. It splits the arguments into tensors, numbers, and a text 
 """
 
 import ast
+import enum
 import functools
 import itertools
 import operator
 from collections import OrderedDict
 from collections.abc import Sequence
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.types import Number
 
 from dlbridge.interop.torch.fakes import Outline, SymbolicSizes, outline_of
@@ -22,11 +23,18 @@ from dlbridge.kernels.frontend.autodiff import Derivative
 from dlbridge.kernels.frontend.captures import Captures
 from dlbridge.kernels.frontend.definition import Definition
 from dlbridge.kernels.runtime._dispatch import Op, by_token
+from dlbridge.registry import release
 
 # A backward pass finds its forward call's Derivative by a ticket, so captured numbers count as of that call.
 _KEPT_DERIVATIVES = 4096
 _derivatives: OrderedDict[int, Derivative] = OrderedDict()
 _tickets = itertools.count(1)
+# What Dynamo can pass to `_keep`. An older one fails on other objects, and guards only a function's code.
+_KEEPABLE: tuple[type, ...] = (
+    (object,)
+    if release(torch.__version__) >= [2, 13]
+    else (NoneType, int, float, complex, str, enum.Enum, type, np.dtype, torch.dtype, torch.device)
+)
 
 
 def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -44,14 +52,14 @@ def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             values = arguments[name] if is_variadic else [arguments[name]]
             places.append((name, tuple(_operand_place(op, value, arrays, numbers) for value in values)))
     settings = tuple((name, _setting(op, arguments[name])) for name in arguments if name not in operand_names)
-    if changed := _changed_in_this_graph(op.token, repr((tuple(places), settings))):
+    if changed := _changed_in_this_graph(op.token, _as_text((tuple(places), settings))):
         raise TypeError(
             f"{op.__name__} reads {changed}, which this graph changes first; pass it as an argument"
         )
     if outs and any(_needs_gradient(array) for array in (*arrays, *outs)):
         raise ValueError(f"{op.__name__} cannot record a gradient with out=; drop out=")
 
-    text = repr((op.token, op.generation, tuple(places), settings))
+    text = _as_text((op.token, op.generation, tuple(places), settings))
     *outputs, ticket = _run(text, [torch.as_tensor(array) for array in arrays], numbers)
     results = outputs[: ticket.shape[0]] or [torch.as_tensor(arrays[0])]
     if outs:
@@ -91,8 +99,10 @@ def _setting(op: Op, value: Any) -> Any:
         return [_setting(op, each) for each in value]
     if isinstance(value, (torch.Tensor, np.ndarray)):
         raise TypeError(f"in a compiled graph, pass {op.__name__} an array only as an operand")
+    if not isinstance(value, _KEEPABLE):
+        raise TypeError(f"in a compiled graph, {op.__name__} takes a function or object only from torch 2.13")
     if type(value) in (bool, int, float):
-        value = guard_scalar(value)
+        (value,) = {value: None}  # Dynamo fixes a key's value; in torch 2.6 it cannot trace guard_scalar
     elif callable(value):
         id(value)  # makes Dynamo guard on this very function, not only on its code
     return _keep(op.token, value)
@@ -114,6 +124,12 @@ def _parameters_of(token: str) -> tuple[tuple[str, ...], tuple[str, ...], bool]:
         each.name for each in op.__signature__.parameters.values() if each.kind is not each.KEYWORD_ONLY
     )
     return tuple(positional), op.operands, getattr(op.definition, "variadic", False)
+
+
+@torch.compiler.assume_constant_result
+def _as_text(constants: tuple[Any, ...]) -> str:
+    """Dynamo in torch 2.6 cannot trace repr."""
+    return repr(constants)
 
 
 @torch.compiler.assume_constant_result
@@ -196,7 +212,10 @@ def _ticket(count: int, returns_tuple: bool, number: int = 0) -> torch.Tensor:
     return torch.full((count, 1) if returns_tuple else (count,), number, dtype=torch.int64, device="cpu")
 
 
-@torch.library.custom_op("dlbridge::run", mutates_args=())
+# torch 2.6 cannot infer a schema from list[...], so both ops state theirs.
+@torch.library.custom_op(
+    "dlbridge::run", mutates_args=(), schema="(str text, Tensor[] tensors, Scalar[] numbers) -> Tensor[]"
+)
 def _run(text: str, tensors: list[torch.Tensor], numbers: list[Number]) -> list[torch.Tensor]:
     op, operands, parameters, needed = _bind(text, tensors, numbers)
     with torch.enable_grad():
@@ -248,7 +267,12 @@ def _(text: str, tensors: list[torch.Tensor], numbers: list[Number]) -> list[tor
     return [*outputs, _ticket(outline.result_count, outline.returns_tuple)]
 
 
-@torch.library.custom_op("dlbridge::gradients", mutates_args=())
+@torch.library.custom_op(
+    "dlbridge::gradients",
+    mutates_args=(),
+    schema="(str text, Tensor ticket, bool[] seeded, Tensor[] values, Scalar[] numbers, SymInt[] sizes)"
+    " -> Tensor[]",
+)
 def _gradients(
     text: str, ticket: torch.Tensor, seeded: list[bool], values: list[torch.Tensor], numbers: list[Number],
     sizes: list[int],

@@ -11,14 +11,17 @@ import torch._dynamo.testing
 
 import dlbridge as db
 
+# Before this, a function or other object as a static argument may break the graph.
+TAKES_OBJECTS = torch.__version__ >= (2, 13)
+
 
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
     torch._dynamo.reset()
 
 
-def compiled(function, backend="aot_eager", **options):
-    return torch.compile(function, fullgraph=True, backend=backend, **options)
+def compiled(function, backend="aot_eager", fullgraph=True, **options):
+    return torch.compile(function, fullgraph=fullgraph, backend=backend, **options)
 
 
 def random(*shape, seed=0):
@@ -97,7 +100,8 @@ def test_a_fused_function_may_ask_for_its_dtype():
 @pytest.mark.parametrize("setting", [torch.float32, float("inf"), db.exp, (1, "a")])
 def test_a_static_argument_arrives_as_it_is(setting):
     fused = db.fuse(lambda x, given: x + 1 if given == setting else x - 1, static="given")
-    assert compiled(lambda x: fused(x, setting))(torch.ones(2)).tolist() == [2, 2]
+    function = compiled(lambda x: fused(x, setting), fullgraph=TAKES_OBJECTS or setting is not db.exp)
+    assert function(torch.ones(2)).tolist() == [2, 2]
 
 
 def test_a_fused_function_may_branch_on_its_shape():
@@ -178,7 +182,8 @@ def test_a_change_that_cannot_be_watched_is_an_error():
 
 def test_static_functions_and_floats_are_not_stale():
     fused = db.fuse(lambda x, then, scale: then(x) * scale, static=["then", "scale"])
-    function, x = compiled(lambda x, then, scale: fused(x, then, scale)), torch.ones(2)
+    function = compiled(lambda x, then, scale: fused(x, then, scale), fullgraph=TAKES_OBJECTS)
+    x = torch.ones(2)
 
     def adding(number):
         return lambda x: x + number
@@ -288,7 +293,9 @@ def test_a_captured_number_that_the_compiled_code_changes(name, monkeypatch):
     function = torch.compile(counting_calls()[name], backend="aot_eager")
     assert [function(torch.zeros(1)).item() for _ in range(3)] == [1, 2, 3]
     torch._dynamo.reset()
-    with pytest.raises(Exception, match="pass it as an argument"):
+    # An older Dynamo may leave out the text of what was raised.
+    message = "changes first; pass it as an argument" if TAKES_OBJECTS else "Observed exception"
+    with pytest.raises(Exception, match=message):
         compiled(counting_calls()[name])(torch.zeros(1))
 
 
