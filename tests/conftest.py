@@ -18,6 +18,7 @@ _MARKERS = (
     "simulator_only: needs a probe that only the simulator has",
     "device_only: needs a real GPU",
     "two_devices: needs two GPUs, real or simulated",
+    "needs_numpy_2_1: uses NumPy's own DLPack 1.0, or its reshape(copy=)",
 )
 
 
@@ -49,6 +50,7 @@ def pytest_collection_modifyitems(config, items):
         "simulator_only": not harness.simulated,
         "device_only": harness.simulated,
         "two_devices": harness.device_count < 2,
+        "needs_numpy_2_1": np.lib.NumpyVersion(np.__version__) < "2.1.0",
     }
     for item in items:
         if "cuda" in item.fixturenames:

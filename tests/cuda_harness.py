@@ -128,7 +128,11 @@ class Harness(abc.ABC):
 
     @staticmethod
     def handle(stream):
-        return stream if isinstance(stream, int) else stream.__cuda_stream__()[1]
+        if hasattr(stream, "__cuda_stream__"):
+            return stream.__cuda_stream__()[1]
+        return getattr(
+            stream, "cuda_stream", getattr(stream, "ptr", stream)
+        )  # older torch and CuPy; a handle
 
     @contextmanager
     def capture(self, framework, blocking=False, stream=None):

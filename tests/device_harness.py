@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import types
 from contextlib import contextmanager
 
 import cupy
@@ -53,12 +54,10 @@ class _Gates:
         return flags
 
 
-class _Handle:
-    def __init__(self, handle):
-        self._handle = handle
-
-    def __cuda_stream__(self):
-        return 0, self._handle
+def _as_cupy_stream(handle):
+    if not hasattr(cupy.cuda.Stream, "from_external"):  # CuPy 13
+        return cupy.cuda.ExternalStream(handle)
+    return cupy.cuda.Stream.from_external(types.SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
 
 
 class DeviceHarness(Harness):
@@ -143,7 +142,7 @@ class DeviceHarness(Harness):
     @contextmanager
     def hold(self, stream, device=0):
         with cupy.cuda.Device(device):
-            flags = self._gates.close(cupy.cuda.Stream.from_external(_Handle(self.handle(stream))))
+            flags = self._gates.close(_as_cupy_stream(self.handle(stream)))
         try:
             yield
         finally:

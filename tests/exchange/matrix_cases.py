@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import torch
 from dlpack_structs import aligned_bytes
 
 STANDARD = {
@@ -18,6 +19,7 @@ DTYPES_OF = {
     "tensorflow": STANDARD | {"bfloat16"},
 }
 DTYPES_OF["Tensor"] = set().union(*DTYPES_OF.values())
+DTYPES_OF["torch"] = {name for name in DTYPES_OF["torch"] if hasattr(torch, name)}  # 2.6 lacks two
 _STAND_INS = {"complex32": "uint32", "float4_e2m1fn_x2": "uint8", "int4_padded": "int4"}
 
 

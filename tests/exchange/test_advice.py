@@ -82,6 +82,8 @@ def test_a_cast_is_advised_only_where_there_is_one():
         db.to_torch(castable)
     assert db.to_torch(db.astype(castable, "float32")).tolist() == [1, 2]
 
+    if not hasattr(torch, "float4_e2m1fn_x2"):
+        pytest.skip("this torch has no dtype that cannot be cast")
     pairs = torch.tensor([1, 2], dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
     with pytest.raises(BufferError, match=r"dtype; take its bytes with dlbridge.from_dlpack\(x\).view"):
         db.to_numpy(pairs)

@@ -110,7 +110,10 @@ def test_managed_memory_is_device_memory_to_gpu_frameworks(managed, consumer):
         lambda _, struct: db.to_numpy(struct),
         lambda _, struct: np.from_dlpack(db.from_dlpack(struct)),
         lambda _, struct: db.to_torch(struct, device="cpu").numpy(),
-        lambda _, struct: np.from_dlpack(db.from_dlpack(struct), device="cpu", copy=False),
+        pytest.param(
+            lambda _, struct: np.from_dlpack(db.from_dlpack(struct), device="cpu", copy=False),
+            marks=pytest.mark.needs_numpy_2_1,
+        ),
     ],
 )
 def test_managed_memory_is_host_memory_once_the_gpu_is_done(cuda, managed, to_host):
@@ -121,6 +124,7 @@ def test_managed_memory_is_host_memory_once_the_gpu_is_done(cuda, managed, to_ho
 
 @pytest.mark.simulator_only
 @pytest.mark.parametrize("consumer", ["numpy", "torch"])
+@pytest.mark.needs_numpy_2_1
 def test_managed_memory_that_the_host_may_not_share_is_copied(cuda, managed, consumer):
     cuda.fill(managed, 7)
     with cuda.no_concurrent_managed_access():

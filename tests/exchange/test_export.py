@@ -60,6 +60,7 @@ def test_read_only_needs_a_versioned_capsule_or_a_copy():
 
 
 @pytest.mark.parametrize("copy", [None, True])
+@pytest.mark.needs_numpy_2_1
 def test_dl_device_moves_both_ways(cuda, values, copy):
     uploaded = db.from_dlpack(values).__dlpack__(max_version=(1, 0), dl_device=(CUDA, 0), stream=1, copy=copy)
     assert (contents(uploaded).device, contents(uploaded).flags) == ((CUDA, 0), IS_COPIED)
@@ -68,7 +69,9 @@ def test_dl_device_moves_both_ways(cuda, values, copy):
     np.testing.assert_array_equal(np.from_dlpack(on_gpu, device="cpu", copy=copy), values, strict=True)
 
 
-@pytest.mark.parametrize("consumer", ["numpy", "torch", "jax.numpy", "tvm_ffi"])
+@pytest.mark.parametrize(
+    "consumer", [pytest.param("numpy", marks=pytest.mark.needs_numpy_2_1), "torch", "jax.numpy", "tvm_ffi"]
+)
 def test_stock_from_dlpack(consumer):
     tensor = db.from_dlpack(np.arange(4, dtype=np.int32), copy=True)
     array = pytest.importorskip(consumer).from_dlpack(tensor)
@@ -116,7 +119,7 @@ def test_torch_asarray_cannot_misread_the_bytes(dtype, writeable):
     values = np.array([[1, 2, 3, 4]], dtype)
     values.flags.writeable = writeable
     tensor = db.from_dlpack(values)
-    with pytest.raises(RuntimeError, match="could not retrieve buffer"):
+    with pytest.raises(RuntimeError, match=r"could not retrieve .*buffer"):
         torch.asarray(tensor)
     assert db.convert(tensor, "torch", copy=None).tolist() == [[1, 2, 3, 4]]
     file = io.BytesIO()
@@ -141,7 +144,9 @@ def test_torch_from_dlpack_is_refused_negative_strides():
         backwards = db.from_dlpack(np.arange(3))[::-1]
         with pytest.raises(BufferError, match=r"negative strides.*to_torch\\(x, copy=None\\)"):
             torch.from_dlpack(backwards)
-        copies = db.to_torch(backwards, copy=None), torch.from_dlpack(backwards, copy=True)
+        copies = [db.to_torch(backwards, copy=None)]
+        if torch.__version__ >= (2, 9):  # which has copy=
+            copies.append(torch.from_dlpack(backwards, copy=True))
         for array in (*copies, np.from_dlpack(backwards)):
             assert array.tolist() == [2, 1, 0]
     """)
@@ -149,6 +154,10 @@ def test_torch_from_dlpack_is_refused_negative_strides():
 
 def test_torch_from_dlpack_is_refused_read_only_memory():
     tensor = db.from_dlpack(b"abc")
+    if torch.__version__ < (2, 9):  # it asks for a legacy capsule, and has no copy=
+        with pytest.raises(BufferError, match=r"read-only.*dlbridge.convert"):
+            torch.from_dlpack(tensor)
+        return
     with pytest.raises(BufferError, match=r"read-only.*copy=None.*allow_readonly=True"):
         torch.from_dlpack(tensor)
     torch.from_dlpack(tensor, copy=True).zero_()

@@ -148,6 +148,7 @@ def test_loop_on_one_stream(cuda, round_trip):
     assert_flat_loop(round_trip, cuda.cupy(floats(4)))
 
 
+@pytest.mark.needs_numpy_2_1
 def test_the_measure_sees_a_chain():
     with pytest.raises(AssertionError):
         assert_flat_loop(lambda x: np.from_dlpack(x), floats(4), 2000)

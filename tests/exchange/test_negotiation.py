@@ -26,6 +26,7 @@ def producer_class(understood, error=TypeError):
 
 
 @pytest.mark.parametrize("understood", DIALECTS, ids=str)
+@pytest.mark.needs_numpy_2_1
 def test_dialect_is_negotiated_once_per_type(understood):
     producer, values = producer_class(understood), np.arange(3.0)
     for _ in range(3):
@@ -37,6 +38,7 @@ def test_keywords_refused_with_a_runtime_error():
     assert db.to_torch(producer_class((), RuntimeError)(np.arange(2))).tolist() == [0, 1]
 
 
+@pytest.mark.needs_numpy_2_1
 def test_one_failing_array_teaches_nothing_about_its_type():
     def fail(**_):
         raise TypeError("no such dtype\nframe #0")
@@ -46,12 +48,14 @@ def test_one_failing_array_teaches_nothing_about_its_type():
     assert db.from_dlpack(Forwarder(np.broadcast_to(1, 3))).readonly  # which takes a versioned capsule
 
 
+@pytest.mark.needs_numpy_2_1
 def test_method_set_on_one_object_teaches_nothing_about_its_type():
     db.from_dlpack(SimpleNamespace(__dlpack__=lambda: np.ones(2).__dlpack__()))
     assert db.from_dlpack(SimpleNamespace(__dlpack__=np.broadcast_to(1, 3).__dlpack__)).readonly
 
 
 @pytest.mark.parametrize("error", [BufferError, ValueError])
+@pytest.mark.needs_numpy_2_1
 def test_producer_that_has_to_copy(error):
     class Lazy:
         def __dlpack__(self, *, stream, max_version, copy):

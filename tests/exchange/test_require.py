@@ -102,5 +102,7 @@ def test_like_what_cannot_be_made_gives_a_tensor(x, like):
     ],
 )
 def test_bad_arguments_to_convert(x, arguments, error, message):
+    if arguments.get("framework") == "pyarrow":
+        pytest.importorskip("pyarrow")
     with pytest.raises(error, match=message):
         db.convert(x, **arguments)

@@ -11,6 +11,10 @@ import dlbridge as db
 
 OURS = Path(db.get_include()) / "dlbridge_dlpack.h"
 UPSTREAM = Path(torch.__file__).parent / "include" / "ATen" / "dlpack.h"
+pytestmark = pytest.mark.skipif(
+    "DLPackExchangeAPI" not in UPSTREAM.read_text(),
+    reason="this torch ships an older DLPack header than ours",
+)
 FIELDS = {
     "DLPackVersion": "major minor",
     "DLDevice": "device_type device_id",

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import gc
 import io
 import weakref
 from multiprocessing.reduction import ForkingPickler
@@ -14,7 +15,9 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dlbridge as db
+from dlbridge.interop.torch.moves import CAN_SWAP
 
+needs_swap = pytest.mark.skipif(not CAN_SWAP, reason="this torch has no UntypedStorage._swap_data_ptr_")
 SIZE = 1 << 18  # large enough for the allocator to unmap a freed block
 ALIASES = {
     "numpy": db.to_numpy,
@@ -82,6 +85,17 @@ def test_memory_that_is_shared_first_stays_one(sevens):
     assert (alias[0], alias.ctypes.data) == (1, sevens.data_ptr())
 
 
+def test_sending_is_refused_where_torch_cannot_swap(sevens, alias_of, monkeypatch):
+    monkeypatch.setattr("dlbridge.interop.torch.moves.CAN_SWAP", False)
+    alias = alias_of(sevens)
+    with pytest.raises(BufferError, match="delete them first"):
+        send(sevens)
+    assert is_intact(alias)
+    del alias
+    assert is_intact(send(sevens))
+
+
+@needs_swap
 def test_sending_leaves_aliases_the_old_block(sevens, alias_of):
     alias, handle = alias_of(sevens), db.from_dlpack(sevens)
     with pytest.warns(RuntimeWarning, match="keep the old values"):
@@ -93,7 +107,7 @@ def test_sending_leaves_aliases_the_old_block(sevens, alias_of):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("keep_alias", [False, True])
+@pytest.mark.parametrize("keep_alias", [False, pytest.param(True, marks=needs_swap)])
 def test_the_old_block_goes_with_its_last_alias(keep_alias):
     memory = np.ones(4)
     alive, x = weakref.ref(memory), torch.from_numpy(memory)
@@ -117,10 +131,12 @@ def test_a_storage_that_was_shared_is_freed_copied_and_saved_as_usual():
     file.seek(0)
     for duplicate in (copy.deepcopy(x), torch.load(file)):
         assert duplicate.share_memory_().tolist() == [1] * 4
+    gc.collect()  # torch 2.6's save leaves a cycle
     del x, alias
     assert alive() is None
 
 
+@needs_swap
 def test_data_loader_and_both_sharing_strategies():
     run_script("""
         import warnings
@@ -141,7 +157,9 @@ def test_data_loader_and_both_sharing_strategies():
             def __getitem__(self, _):
                 return self.x, float(self.alias.mean())
 
-        loader = torch.utils.data.DataLoader(Cached(), None, num_workers=1, prefetch_factor=1, timeout=60)
+        loader = torch.utils.data.DataLoader(
+            Cached(), None, num_workers=1, prefetch_factor=1, timeout=60, multiprocessing_context="fork"
+        )
         assert [(float(x.mean()), mean) for x, mean in loader] == [(7, 7)] * 6
 
         x, aliases = torch.full((1 << 18,), 7.0), []
@@ -155,7 +173,7 @@ def test_data_loader_and_both_sharing_strategies():
 
 
 @pytest.fixture
-def on_gpu(cuda):
+def on_gpu(cuda, monkeypatch):
     """Makes CUDA tensors from torch's own allocator. With no GPU they are CPU tensors, exported as CUDA ones,
     as the simulator's are imports, which torch never resizes."""
     if not cuda.simulated:
@@ -164,6 +182,17 @@ def on_gpu(cuda):
     get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
+    if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+        to_dlpack = torch.utils.dlpack.to_dlpack
+
+        def relabelled_capsule(array):
+            capsule = to_dlpack(array)
+            ctypes.c_int.from_address(get_pointer(capsule, b"dltensor") + 8).value = 2  # kDLCUDA
+            return capsule
+
+        monkeypatch.setattr(torch.utils.dlpack, "to_dlpack", relabelled_capsule)
+        yield lambda x: x
+        return
     table = get_pointer(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
     entry = ctypes.c_void_p.from_address(table + 40)  # dltensor_from_py_object_no_sync
     signature = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
@@ -211,6 +240,7 @@ def test_cuda_storage_is_fixed_under_a_transform(on_gpu):
     assert not x.untyped_storage().resizable()
 
 
+@needs_swap
 def test_cuda_weights_are_freed_and_refilled_between_uses(on_gpu):
     weight = on_gpu(torch.arange(4.0))
     storage = weight.untyped_storage()

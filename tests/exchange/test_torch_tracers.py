@@ -51,6 +51,8 @@ TRACERS = {
         0
     ],
 }
+if not hasattr(torch.jit, "trace"):  # gone from torch 2.16
+    del TRACERS["torch.jit.trace"]
 
 
 @every_doubling

@@ -63,6 +63,7 @@ def test_indexing(array, data):
     assert_same_view(db.from_dlpack(array)[index], array[items if ... in items else (*items, ...)])
 
 
+@pytest.mark.needs_numpy_2_1
 @seeded
 @given(arrays(), st.data())
 def test_reshape(array, data):

@@ -7,6 +7,7 @@ import threading
 import types
 from contextlib import contextmanager
 from ctypes import c_char_p, c_int, c_void_p, py_object
+from unittest import mock
 
 import cupy
 import numpy as np
@@ -17,7 +18,7 @@ from simulator.streams import Stream
 
 _CUDA = 2  # DLPack's device type
 _TABLE_NAME, _TABLE_WORDS, _IMPORT_ENTRY, _STREAM_ENTRY = b"dlpack_exchange_api", 7, 4, 6
-_USED_NAME = b"used_dltensor_versioned"
+_USED_NAME, _VERSIONED_HEADER = b"used_dltensor_versioned", 32
 _CurrentWorkStream = ctypes.CFUNCTYPE(c_int, c_int, c_int, ctypes.POINTER(c_void_p))
 _Import = ctypes.PYFUNCTYPE(c_int, c_void_p, c_void_p)
 
@@ -32,11 +33,10 @@ _rename_capsule = _python_api("PyCapsule_SetName", c_int, py_object, c_char_p)
 _drop_reference = _python_api("Py_DecRef", None, py_object)
 
 
-class _ManagedTensor(ctypes.Structure):
-    """DLManagedTensorVersioned, as far as the strides."""
+class _DLTensor(ctypes.Structure):
+    """As far as the strides."""
 
     _fields_ = (
-        ("header", ctypes.c_uint64 * 4),
         ("data", c_void_p),
         ("device_type", c_int),
         ("device_id", c_int),
@@ -47,15 +47,10 @@ class _ManagedTensor(ctypes.Structure):
     )
 
 
-def _export(array):
-    capsule = array.__dlpack__(max_version=(1, 0))
-    return capsule, _ManagedTensor.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
-
-
 @functools.cache
 def _dlpack_dtype(dtype):
-    _capsule, struct = _export(torch.empty(0, dtype=dtype, device="cpu"))
-    return struct.dtype
+    capsule = torch.empty(0, dtype=dtype, device="cpu").__dlpack__()
+    return _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor")).dtype
 
 
 class Owner:
@@ -130,16 +125,24 @@ class Framework:
 class Torch(Framework):
     def __init__(self, machine):
         super().__init__(machine, "torch")
+        self._table = None  # older torch has no exchange table
+        self._real_empty_strided = torch.empty_strided
+
+    def _replace_table(self):
         real_table = _capsule_pointer(torch.Tensor.__dlpack_c_exchange_api__, _TABLE_NAME)
         self._table = (c_void_p * _TABLE_WORDS).from_buffer_copy(
             ctypes.string_at(real_table, ctypes.sizeof(c_void_p) * _TABLE_WORDS)
         )
         self._stream_entry = _CurrentWorkStream(self._current_work_stream)
         self._table[_STREAM_ENTRY] = ctypes.cast(self._stream_entry, c_void_p)
-        self._real_empty_strided = torch.empty_strided
+        torch.Tensor.__dlpack_c_exchange_api__ = _new_capsule(self._table, _TABLE_NAME, None)
 
     def install(self):
-        torch.Tensor.__dlpack_c_exchange_api__ = _new_capsule(self._table, _TABLE_NAME, None)
+        if hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+            self._replace_table()
+        else:
+            with mock.patch("torch.cuda._lazy_init"):  # from_dlpack starts CUDA, the first time only
+                self.wrap(0, (0,), (1,), torch.uint8, 0, None)
         torch.empty_strided = self._empty_strided
         torch._C._cuda_getDevice = None  # in a CUDA build, so that all allocation takes the route above
         torch.cuda.current_stream = lambda device=None: self.current_stream(self._index(device))
@@ -174,14 +177,28 @@ class Torch(Framework):
         """
         carrier = np.ndarray([1] * len(shape), np.uint8).view(_Carrier)
         carrier.owner = owner
-        capsule, struct = _export(carrier)
+        if self._table:
+            capsule = carrier.__dlpack__(max_version=(1, 0))
+            managed = _capsule_pointer(capsule, b"dltensor_versioned")
+            struct = _DLTensor.from_address(managed + _VERSIONED_HEADER)
+        else:
+            capsule = carrier.__dlpack__()
+            struct = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+        # Older torch has no DLPack code for the float8 family.
+        as_bytes = dtype.itemsize == 1 and not self._table
         struct.data, struct.device_type, struct.device_id = pointer, _CUDA, device
-        struct.dtype = _dlpack_dtype(dtype)
+        struct.dtype = _dlpack_dtype(torch.uint8 if as_bytes else dtype)
+        if shape and not struct.strides:  # NumPy 2.0 leaves them out, but has their room after the shape
+            struct.strides = ctypes.cast(
+                ctypes.addressof(struct.shape.contents) + 8 * len(shape), type(struct.shape)
+            )
         for axis, (extent, stride) in enumerate(zip(shape, strides, strict=True)):
             struct.shape[axis], struct.strides[axis] = extent, stride
+        if not self._table:
+            return torch.from_dlpack(capsule).view(dtype).detach()
         _rename_capsule(capsule, _USED_NAME)
         tensor = py_object()
-        _Import(self._table[_IMPORT_ENTRY])(ctypes.byref(struct), ctypes.byref(tensor))
+        _Import(self._table[_IMPORT_ENTRY])(managed, ctypes.byref(tensor))
         _drop_reference(result := tensor.value)  # the table's, which ctypes knows nothing of
         return result
 
@@ -226,7 +243,10 @@ class Cupy(Framework):
 
     def install(self):
         cupy.cuda.get_current_stream = self.current_stream
-        cupy.cuda.Stream.from_external = self._from_external
+        if hasattr(cupy.cuda.Stream, "from_external"):
+            cupy.cuda.Stream.from_external = self._from_external
+        else:
+            cupy.cuda.ExternalStream = lambda handle: FrameworkStream(self, handle, self.current_device())
         cupy.cuda.PythonFunctionAllocator = self._function_allocator
         cupy.cuda.set_allocator(self._malloc)
 
