@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import dlbridge as db
+from dlbridge.interop.torch.moves import CAN_SWAP
 
 
 def in_inference_mode(x):
@@ -102,6 +103,7 @@ def test_a_tensor_is_sent_with_its_source_and_follows_it(index, was_exported):
     assert np.array_equal(tensor, expected + 1)
 
 
+@pytest.mark.skipif(not CAN_SWAP, reason="this torch has no UntypedStorage._swap_data_ptr_")
 def test_an_exported_tensor_stays_with_its_export():
     x = torch.ones(1 << 18)
     tensor = db.from_dlpack(x)

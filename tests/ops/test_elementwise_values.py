@@ -71,6 +71,8 @@ REFERENCES = {
 
 
 def expected(name, operands, dtype):
+    if name in ("ceil", "floor", "trunc") and operands[0].dtype.kind in "iu":
+        return operands[0].astype(dtype)  # NumPy 2.0 would go through float64
     if name != "nextafter":
         operands = [widened(x) for x in operands]
     if is_inexact(dtype) and not is_inexact(operands[0].dtype):
@@ -195,7 +197,7 @@ def test_where(device):
 @pytest.mark.parametrize("bounds", [(-1, 1), (None, 0.5), (0, None), (None, None), (1, -1), (np.nan, 1)])
 def test_clip(device, bounds):
     x = edge_values("float32")
-    assert_close(device.call(db.clip, x, *bounds), np.clip(x, *bounds))
+    assert_close(device.call(db.clip, x, *bounds), x if bounds == (None, None) else np.clip(x, *bounds))
 
 
 def test_clip_with_array_bounds(device):

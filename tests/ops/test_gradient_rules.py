@@ -70,6 +70,8 @@ def test_elementwise(name, dtype):
 def test_singular_points(name):
     for point in itertools.product([0.0, 1.0, -1.0, 2.0, -2.0], repeat=len(getattr(db, name).operands)):
         operands = [np.array([value]) for value in point]
+        if name == "atan2" and not any(point) and torch.__version__ < (2, 13):
+            continue  # torch 2.6 has NaN there, where later releases and we have 0
         if name != "acosh" or point[0] >= 1:  # outside its domain torch has a number where we have NaN
             check(name, *operands)
 
