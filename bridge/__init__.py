@@ -7,18 +7,21 @@ from dlbridge import registry
 __version__ = "0.1.0"
 
 registry.frameworks.update(
-    numpy=registry.Framework("dlbridge.interop._numpy:NumPyAdapter", ("numpy",), "numpy"),
+    numpy=registry.Framework("dlbridge.interop._numpy:NumPyAdapter", ("numpy",), "numpy", oldest="2.0"),
     torch=registry.Framework(
         "dlbridge.interop.torch._adapter:TorchAdapter",
         ("torch",),
         "torch",
         has_streams=True,
         has_plain_values=True,
+        oldest="2.6",
     ),
     cupy=registry.Framework(
-        "dlbridge.interop._cupy:CuPyAdapter", ("cupy",), "cupy-cuda13x", has_streams=True
+        "dlbridge.interop._cupy:CuPyAdapter", ("cupy",), "cupy-cuda13x", has_streams=True, oldest="13.0"
     ),
-    jax=registry.Framework("dlbridge.interop.jax._adapter:JaxAdapter", ("jax", "jaxlib"), "jax"),
+    jax=registry.Framework(
+        "dlbridge.interop.jax._adapter:JaxAdapter", ("jax", "jaxlib"), "jax", oldest="0.8"
+    ),
     tensorflow=registry.Framework(
         "dlbridge.interop.tensorflow._adapter:TensorFlowAdapter", ("tensorflow",), "tensorflow"
     ),

@@ -1,13 +1,13 @@
 """Which of the gradients that a wrapped function's `backward` returns belongs to which array argument."""
 
 import contextlib
-import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dlbridge.interop.containers import arrays_in, is_container, map_arrays, members
+from dlbridge.kernels.frontend.definition import bare_signature
 
 Matching = dict[int, Any]  # gradients, by the number of their array
 
@@ -82,7 +82,7 @@ def _forms(
 def _parameters(backward: Callable[..., Any]) -> list[str]:
     """The names of those after `grad`."""
     try:
-        parameters = list(inspect.signature(backward).parameters.values())[1:]
+        parameters = list(bare_signature(backward).parameters.values())[1:]
     except (TypeError, ValueError):
         return []
     return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]

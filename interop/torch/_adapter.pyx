@@ -7,6 +7,7 @@ from dlbridge._adapter cimport Adapter, ExchangeAdapter, find_exchange_api
 from dlbridge._attributes cimport call_method, read_attribute
 from dlbridge._capsule cimport adopt_capsule, export_capsule, export_versioned
 from dlbridge._device cimport on_host
+from dlbridge._dtype cimport as_dtype
 from dlbridge._layout cimport Layout
 from dlbridge._lease cimport Lease
 from dlbridge._tensor cimport Source, Tensor, summary, tensor_from_dlpack, tensor_from_managed
@@ -40,6 +41,8 @@ cdef dict DTYPES = {
     for name in (*STANDARD_DTYPES, "bfloat16", "complex32", *FLOAT8_NAMES, "float4_e2m1fn_x2")
     if hasattr(torch, name)
 }
+# A torch with no exchange API may have no DLPack codes for these.
+cdef dict CARRIED_AS_BYTES = {dtype: name for name, dtype in DTYPES.items() if name.startswith(("float8", "float4"))}
 ACCEPTS = Accepts(
     dtypes=DTYPES,
     devices={"cpu": "cpu", "cuda_host": "cpu", "cuda": "cuda", "cuda_managed": "cuda"},
@@ -104,6 +107,34 @@ cdef object twin_of(object origin, object array):
     return twin
 
 
+cdef object capsule_of(object array, bint as_bytes):
+    return torch.utils.dlpack.to_dlpack(array.detach().view(UINT8) if as_bytes else array.detach())
+
+
+cdef Tensor describe_by_capsule(Adapter adapter, object array):
+    name = CARRIED_AS_BYTES.get(array.dtype)
+    try:
+        capsule = capsule_of(array, name is not None)
+    except RuntimeError:  # an export makes a view, which a transform wraps even if the array is a plain one
+        array.data_ptr()  # raises if it is not
+        with moves.outside_transforms():
+            capsule = capsule_of(array, name is not None)
+    cdef Tensor tensor = tensor_from_managed(adapter, adopt_capsule(capsule))
+    if name is not None:
+        tensor.dtype = as_dtype(name)
+        tensor.dl.dtype = tensor.dtype.dl
+    return tensor
+
+
+cdef object build_by_capsule(Tensor tensor):
+    cdef DLTensor dl = tensor.dl
+    dtype = DTYPES[tensor.dtype.name]
+    if dtype not in CARRIED_AS_BYTES:
+        return torch.from_dlpack(export_capsule(&dl, 0, tensor.owner, False))
+    dl.dtype = as_dtype("uint8").dl
+    return torch.from_dlpack(export_capsule(&dl, 0, tensor.owner, False)).view(dtype)
+
+
 cdef object moved(Tensor tensor):
     return BufferError(
         f"torch has moved or freed the memory of this Tensor ({summary(tensor)}), as resize_() does; "
@@ -166,7 +197,7 @@ cdef class TorchAdapter(ExchangeAdapter):
         cdef DLTensor borrowed
         cdef Tensor tensor
         if self.api == NULL:
-            tensor = tensor_from_managed(self, adopt_capsule(torch.utils.dlpack.to_dlpack(array.detach())))
+            tensor = describe_by_capsule(self, array)
         else:
             self.api.dltensor_from_py_object_no_sync(<void*>array, &borrowed)
             tensor = tensor_from_dlpack(self, array, &borrowed, 0)
@@ -184,7 +215,7 @@ cdef class TorchAdapter(ExchangeAdapter):
         if returning and type((<Lease>tensor.owner).owner) is Lease:
             tensor.owner = (<Lease>tensor.owner).owner
         if self.api == NULL:
-            array = torch.from_dlpack(export_capsule(&tensor.dl, 0, tensor.owner, False))
+            array = build_by_capsule(tensor)
         else:
             self.api.managed_tensor_to_py_object_no_sync(export_versioned(&tensor.dl, 0, tensor.owner), &built)
             array = <object>built

@@ -3,6 +3,7 @@
 After a graph break Dynamo compiles each Python frame that it meets, also those that our compiled code calls.
 """
 
+cimport cython
 from dlbridge._convert cimport frames_are_watched, swap_frame_watcher
 from dlbridge._types cimport set_type_attribute
 
@@ -35,7 +36,15 @@ def __torch_function__(cls, function: Any, types: tuple, args: tuple = (), kwarg
             swap_frame_watcher(watcher)
 
 
+@cython.binding(False)
+def generation(op: Op) -> str:
+    """What `watcher()` says. Dynamo guards on this attribute, and so asks it before each call."""
+    return "" if op.watcher is None else op.watcher()
+
+
 frame_switches.append(set_eval_frame)
 set_type_attribute(Tensor, "__torch_function__", classmethod(__torch_function__))
 # Calls use the C slot. Only torch.compile, which cannot trace compiled code, looks this one up.
 set_type_attribute(Op, "__call__", dynamo_hook.call)
+# Dynamo in torch 2.6 reads a computed attribute only if it is a property over a built-in function.
+set_type_attribute(Op, "generation", property(generation))

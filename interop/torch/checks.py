@@ -53,7 +53,9 @@ def _recording_tracer() -> str | None:
     find_mode = getattr(proxies, "get_proxy_mode", None) or getattr(proxies, "get_innermost_proxy_mode", None)
     if find_mode is None or find_mode() is None:
         return None
-    return "torch.export" if getattr(torch.compiler, "is_exporting", bool)() else "make_fx"
+    if not hasattr(torch.compiler, "is_exporting"):
+        return "make_fx or torch.export"
+    return "torch.export" if torch.compiler.is_exporting() else "make_fx"
 
 
 def check_not_traced() -> None:
@@ -77,6 +79,8 @@ def explain(array: torch.Tensor, error: Exception) -> BufferError:
         cause = "a quantized tensor's memory is not its values; pass .dequantize() or .int_repr()"
     elif array.is_meta:
         cause = "a meta tensor has no memory; pass a tensor on a real device"
+    elif "out of bounds for storage" in str(error):  # older torch makes a view to export
+        cause = f"the storage of this tensor {FREED}"
     elif isinstance(error, BufferError) and "no memory" in str(error):
         if array._is_zerotensor() or array.untyped_storage().nbytes():
             return error

@@ -1,6 +1,7 @@
 """Moving a torch storage as torch would, but without freeing its old block."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -27,13 +28,13 @@ class outside_transforms:
             guard.__exit__(None, None, None)
 
 
-def with_dispatch_modes() -> AbstractContextManager[Any]:
+@contextmanager
+def with_dispatch_modes() -> Iterator[None]:
     """Dispatch modes are heard here, also inside `outside_transforms` or the caller's own `no_dispatch`."""
     private: Any = torch._C
-    guard: AbstractContextManager[Any] = private._SetExcludeDispatchKeyGuard(
-        private.DispatchKey.Python, False
-    )
-    return guard
+    exclude, keys = private._SetExcludeDispatchKeyGuard, private.DispatchKey
+    with exclude(keys.Python, False), exclude(keys.PythonTLSSnapshot, False):  # torch 2.6 turns off both
+        yield
 
 
 def sharing_method() -> str:

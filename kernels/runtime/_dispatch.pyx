@@ -142,11 +142,6 @@ cdef class Op:
             values.append(value)
         return find_replay(self, &bound, values, place_of(self, lead)).derivative
 
-    @property
-    def generation(self) -> str:
-        """What `watcher()` says. A compiler that guards on this attribute asks it before each call."""
-        return "" if self.watcher is None else self.watcher()
-
     def __repr__(self) -> str:
         return f"<dlbridge op {self.name}{self.__signature__}>"
 

@@ -1,5 +1,6 @@
 """When adapters load, and what they fall back on where a fast entry point is missing."""
 
+import re
 import sys
 
 import ml_dtypes
@@ -8,6 +9,7 @@ import pytest
 from fresh_interpreter import run_script
 
 import dlbridge as db
+from dlbridge import registry
 
 
 def test_a_framework_loads_only_when_its_array_or_name_appears():
@@ -38,6 +40,27 @@ def test_a_framework_loads_only_when_its_array_or_name_appears():
             with pytest.raises(ModuleNotFoundError, match=f"pip install {name}"):
                 db.convert(np.ones(3), name)
     """)
+
+
+@pytest.mark.parametrize(
+    ("name", "too_old", "needed", "new_enough"),
+    [
+        ("torch", "2.5.1+cu124", "2.6", "2.10.0a0+git1"),
+        ("cupy", "12.3.0", "13.0", "13.0.0rc1"),
+        ("jax", "0.7.2", "0.8", "0.10.0"),
+        ("numpy", "1.26.4", "2.0", "2.0.0"),
+    ],
+)
+def test_an_old_library_is_refused_by_name(monkeypatch, name, too_old, needed, new_enough):
+    pytest.importorskip(name)
+    monkeypatch.delitem(registry.adapters, registry.load_adapter(name).name)
+    monkeypatch.setattr(f"{name}.__version__", too_old)
+    with pytest.raises(
+        ImportError, match=re.escape(f"needs {name} {needed} or later, and this is {too_old}")
+    ):
+        db.convert(b"a", name)
+    monkeypatch.setattr(f"{name}.__version__", new_enough)
+    assert registry.load_adapter(name).name == name
 
 
 def test_torch_with_no_exchange_api_and_no_private_allocator():
