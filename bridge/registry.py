@@ -52,8 +52,10 @@ def load_adapter(name: str) -> Any:
         except ModuleNotFoundError as error:
             if error.name != name:
                 raise
+            distribution = frameworks[name].distribution
+            for_cuda12 = " (with a CUDA 12 driver, its cuda12x build)" if "cuda13" in distribution else ""
             raise ModuleNotFoundError(
-                f"{name} is not installed; `pip install {frameworks[name].distribution}`", name=name
+                f"{name} is not installed; `pip install {distribution}`{for_cuda12}", name=name
             ) from None
     elif name in plugins():
         adapter = plugins()[name].load()()

@@ -287,7 +287,9 @@ cdef CallStreams join_streams(Tensor lead, list values):
 def on_stream(Source framework, Stream stream, int device_id) -> Iterator[Any]:
     """Make `stream` the framework's current one. Its own stream is ordered before and after."""
     cdef Stream own = framework.stream_on(device_id)
-    order(own, device_id, stream, device_id, f"{framework.name} changes stream")
+    if not order(own, device_id, stream, device_id, f"{framework.name} changes stream"):
+        if capture_of(own, device_id) > 0:  # its work would run at once, and be missing from the graph
+            check_can_follow(own, device_id, stream, device_id)
     try:
         with framework.using_stream(stream, device_id) as borrowed:
             yield borrowed

@@ -211,7 +211,7 @@ cdef object allocate_on_stream(size_t nbytes, Stream stream, int device_id, void
     if capture_of(stream, device_id):
         raise BufferError(
             "during graph capture, new memory must come from a framework's allocator; "
-            "pass out=, or make a torch or CuPy array the first operand"
+            "pass out=, or make a torch or CuPy array the first operand; for a copy, use to_torch(x, copy=True)"
         )
     cdef Deallocation release = Deallocation.__new__(Deallocation)
     cdef int status = allocate_block(&release.block, nbytes, handle_of(stream), device_id)

@@ -44,6 +44,8 @@ def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     arguments = {**dict(zip(names[: len(args)], args, strict=True)), **kwargs}
     out = arguments.pop("out", None)
     outs = [] if out is None else list(out) if isinstance(out, (tuple, list)) else [out]
+    if out is not None and not outs:
+        raise TypeError(f"{op.__name__} got an empty out; pass one array for each result")
     arrays: list[Any] = []
     numbers: list[Any] = []
     places = []

@@ -85,6 +85,12 @@ def test_passing_a_better_out(case, double):
     assert values(out) == [2, 4]
 
 
+def test_an_empty_out_in_a_compiled_function():
+    with pytest.raises(TypeError, match="pass one array for each result"):
+        DOUBLINGS["compiled"](X, out=())
+    assert values(DOUBLINGS["compiled"](X, out=(torch.zeros(2),))) == [[2, 4]]
+
+
 @each("double", DOUBLINGS)
 def test_out_with_a_gradient(double):
     x, out = X.clone().requires_grad_(), torch.zeros(2)

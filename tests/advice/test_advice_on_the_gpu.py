@@ -307,3 +307,23 @@ def test_cupy_captures(cuda):
     cuda.fill(x, 5)
     graph.replay()
     assert values(out, cuda) == [6, 6]
+
+
+def test_copy_in_a_capture(cuda):
+    memory = frozen(cuda)
+    with cuda.capture("torch") as graph:
+        x = db.from_dlpack(memory, stream=graph.stream)
+        with pytest.raises(BufferError, match=r"to_torch\(x, copy=True\)"):
+            db.from_dlpack(x, copy=True)
+        copy = db.to_torch(x, copy=True)
+    graph.replay()
+    assert values(copy, cuda) == [1, 2]
+
+
+def test_cupy_is_not_taken_out_of_its_own_capture(cuda):
+    x = cuda.torch(floats(0, 0))
+    with cuda.capture("cupy"):
+        with pytest.raises(BufferError, match="boundary of a graph capture"), db.shared_stream():
+            pass
+        with pytest.raises(BufferError, match="boundary of a graph capture"):
+            db.wrap(lambda array: array, "cupy")(x)
