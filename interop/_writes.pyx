@@ -84,14 +84,14 @@ cdef class Watch:
     """Sees any change to host memory, and on the GPU the writes that torch counts."""
 
     def __init__(self, array: object) -> None:
-        self.array, self.checksum = array, checksum_of(read_operand(array, False))
+        self.array, self.alias, self.checksum = array, array, checksum_of(read_operand(array, False))
         if adapter_for(array).name == "torch" and not array.is_inference():
             self.version = array._version
 
     cpdef bint saw_write(self) except -1:
         if self.version is not None and self.version != self.array._version:
             return True
-        cdef Tensor tensor = read_operand(self.array, False)
+        cdef Tensor tensor = read_operand(self.alias, False)
         cdef bint changed = checksum_of(tensor) != self.checksum
         recycle(tensor)
         return changed
@@ -127,24 +127,29 @@ cdef bint may_be_saved(object array) except -1:
     return holders_of_storage(storage._cdata) > 3 or base._use_count() > 2
 
 
-cdef Watch watch_for_autograd(object array):
-    """A Watch if this is torch's host memory and a backward pass may yet read it, else None."""
+cdef object torch_tensor_behind(object array):
+    if type(array) is Tensor:
+        return (<Tensor>array).origin if (<Tensor>array).source.name == "torch" else None
+    return array if adapter_for(array).name == "torch" else None
+
+
+cdef Watch watch_for_autograd(object array, object alias):
+    """A Watch if this is torch's host memory and a backward pass may yet read it, else None.
+
+    `alias` has the same memory, and may be quicker to read.
+    """
     cdef Tensor tensor
     cdef Watch watch = None
-    if type(array) is not Tensor and adapter_for(array).name != "torch":
+    origin = torch_tensor_behind(array)
+    if origin is None:
         return None
     try:
-        tensor = read_operand(array, False)
+        tensor = read_operand(alias, False)
     except BufferError:
         return None  # the function gets a copy
-    if (
-        on_host(tensor.dl.device)
-        and tensor.origin is not None
-        and tensor.source.name == "torch"
-        and (byte_count(tensor) <= SMALL or may_be_saved(tensor.origin))
-    ):
+    if on_host(tensor.dl.device) and (byte_count(tensor) <= SMALL or may_be_saved(origin)):
         watch = Watch.__new__(Watch)
-        watch.array, watch.checksum = array, checksum_of(tensor)
+        watch.array, watch.alias, watch.checksum = array, alias, checksum_of(tensor)
     recycle(tensor)
     return watch
 

@@ -10,7 +10,7 @@ from dlbridge._tensor cimport Tensor, alias, ranges_overlap, stream_of
 from dlbridge.gpu._driver_table cimport enter_device, leave_device
 from dlbridge.gpu._ordering cimport keep_for_its_stream
 from dlbridge.gpu._streams cimport Stream, same_stream
-from dlbridge.interop._writes cimport Watch, mark_written, watch_for_autograd
+from dlbridge.interop._writes cimport Watch, mark_written, torch_tensor_behind, watch_for_autograd
 from dlbridge.interop.containers cimport Visitor, is_array
 
 import functools
@@ -61,6 +61,7 @@ cdef class Inward(Visitor):
     cdef bint detaches
     cdef bint is_output
     cdef list watched  # the caller's arrays
+    cdef list lent  # each torch tensor that the function can write to, with an alias of it
     cdef list hidden  # copies of read-only ones
 
     cdef object replace(self, object array):
@@ -86,8 +87,15 @@ cdef class Inward(Visitor):
                 self.hidden = appended(self.hidden, Watch(own))
             return own
         if not (own is array or self.copy or self.target.immutable):
-            self.watched = appended(self.watched, watch_for_autograd(array))
+            self.note_lent(array, own if self.copy is False else array)
         return own
+
+    cdef int note_lent(self, object array, object other) except -1:
+        origin = torch_tensor_behind(array)
+        if origin is not None:
+            self.watched = appended(self.watched, watch_for_autograd(array, other))
+            self.lent = appended(self.lent, (origin, other))
+        return 0
 
     cdef object convert_output(self, object array):
         try:
@@ -97,10 +105,10 @@ cdef class Inward(Visitor):
             raise BufferError(
                 f"{str(refusal).partition(';')[0]}; an output is never copied, so pass a writable, compact array"
             ) from None
-        if own is not array and not self.detaches and on_cuda(read_operand(array, False).dl.device):
-            mark_written(array)  # there the name is all that tells of a write
-        elif own is not array:
-            self.watched = appended(self.watched, watch_for_autograd(array))
+        if own is not array:
+            if not self.detaches and on_cuda(read_operand(array, False).dl.device):
+                mark_written(array)  # there the name is all that tells of a write
+            self.note_lent(array, own)
         return own
 
     cdef dict visit_keywords(self, dict kwargs):
@@ -127,13 +135,13 @@ cdef class Inward(Visitor):
         return 0
 
 
-cdef inline list appended(list watches, Watch watch):
-    if watch is None:
-        return watches
-    if watches is None:
-        return [watch]
-    watches.append(watch)
-    return watches
+cdef inline list appended(list items, object item):
+    if item is None:
+        return items
+    if items is None:
+        return [item]
+    items.append(item)
+    return items
 
 
 @cython.final
@@ -142,7 +150,7 @@ cdef class Outward(Visitor):
 
     cdef Adapter caller
     cdef object lead
-    cdef object lent  # the arguments, if a result may be a writable view of one
+    cdef list lent  # as in Inward, if a result may be a writable view of one
 
     cdef object replace(self, object array):
         try:
@@ -167,23 +175,20 @@ cdef class Outward(Visitor):
         return counted_with_its_argument(own, self.lent)
 
 
-cdef object counted_with_its_argument(object result, object arguments):
+cdef object counted_with_its_argument(object result, list lent):
     """If the result is a view of a torch argument, have torch count its writes as that argument's."""
-    cdef Tensor view = read_operand(result, False), tensor
-    for argument in arrays_in(arguments):
-        if type(argument) is not Tensor and adapter_for(argument).name != "torch":
-            continue
+    cdef Tensor view = read_operand(result, False)
+    for origin, other in lent:
         try:
-            tensor = read_operand(argument, False)
+            if not ranges_overlap(view, read_operand(other, False)):
+                continue
         except BufferError:
             continue  # the function got a copy
-        if tensor.source.name != "torch" or tensor.origin is None or not ranges_overlap(view, tensor):
-            continue
         if type(result) is not Tensor:
-            return sys.modules["dlbridge.interop.torch._adapter"].with_version_of(tensor.origin, result)
+            return sys.modules["dlbridge.interop.torch._adapter"].with_version_of(origin, result)
         if on_host(view.dl.device):  # on a GPU the source also decides the stream
             view = alias(view)
-            view.source, view.origin = tensor.source, tensor.origin
+            view.source, view.origin = adapter_for(origin), origin
             return view
     return result
 
@@ -257,8 +262,6 @@ cdef class Wrapped:
         inward.target, inward.copy, inward.detaches = target, self.copy, detaches
         cdef Outward outward = Outward.__new__(Outward)
         outward.caller, outward.lead, outward.wants_scalars = caller, lead, True
-        if (caller.has_storage or caller.accepts is None) and not (detaches or self.copy or target.immutable):
-            outward.lent = (args, kwargs) if kwargs else args
         cdef Tensor tensor = read_lead(lead, self.copy) if target.has_streams else None
         if tensor is None or not on_cuda(tensor.dl.device):
             return convert_and_call(function, args, kwargs, inward, outward)
@@ -310,6 +313,8 @@ cdef object convert_and_call(object function, tuple args, dict kwargs, Inward in
     try:
         result = function(*own_args, **inward.visit_keywords(kwargs)) if kwargs else function(*own_args)
     finally:
+        if (outward.caller.has_storage or outward.caller.accepts is None) and not inward.detaches:
+            outward.lent = inward.lent
         inward.pass_on_writes(outward)
     if inward.hidden is not None:
         inward.check_nothing_lost(result)

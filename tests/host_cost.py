@@ -20,6 +20,7 @@ from dlbridge.gpu import _driver_table, driver
 
 CALLS, ROUNDS = 20_000, 15
 _ANSWERS = {
+    "cuDriverGetVersion": "(int* version) { *version = 13000; return 0; }",
     "cuDeviceGet": "(int* device) { *device = 0; return 0; }",
     "cuDeviceGetAttribute": "(int* value, int which) { *value = which == 76 ? 0 : 9; return 0; }",  # sm_90
     "cuDevicePrimaryCtxRetain": "(long* context) { *context = 1; return 0; }",

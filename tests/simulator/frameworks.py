@@ -126,19 +126,20 @@ class Torch(Framework):
     def __init__(self, machine):
         super().__init__(machine, "torch")
         self._table = None  # older torch has no exchange table
+        if hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+            real_table = _capsule_pointer(torch.Tensor.__dlpack_c_exchange_api__, _TABLE_NAME)
+            self._table = (c_void_p * _TABLE_WORDS).from_buffer_copy(
+                ctypes.string_at(real_table, ctypes.sizeof(c_void_p) * _TABLE_WORDS)
+            )
         self._real_empty_strided = torch.empty_strided
 
     def _replace_table(self):
-        real_table = _capsule_pointer(torch.Tensor.__dlpack_c_exchange_api__, _TABLE_NAME)
-        self._table = (c_void_p * _TABLE_WORDS).from_buffer_copy(
-            ctypes.string_at(real_table, ctypes.sizeof(c_void_p) * _TABLE_WORDS)
-        )
         self._stream_entry = _CurrentWorkStream(self._current_work_stream)
         self._table[_STREAM_ENTRY] = ctypes.cast(self._stream_entry, c_void_p)
         torch.Tensor.__dlpack_c_exchange_api__ = _new_capsule(self._table, _TABLE_NAME, None)
 
     def install(self):
-        if hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+        if self._table:
             self._replace_table()
         else:
             with mock.patch("torch.cuda._lazy_init"):  # from_dlpack starts CUDA, the first time only
