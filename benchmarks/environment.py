@@ -38,8 +38,9 @@ def versions() -> dict[str, str | None]:
 
 
 def cuda_major() -> int:
-    """The CUDA release to recommend packages for. A CUDA 12 driver runs nothing built for 13."""
-    return 12 if gpu.is_present() and driver.version() < 13000 else 13
+    """The CUDA release to recommend packages for. 13 needs a driver of its own, and sm_75 or later."""
+    needs_12 = gpu.is_present() and (driver.version() < 13000 or driver.properties(0).architecture < 75)
+    return 12 if needs_12 else 13
 
 
 def how_to_install(framework: str) -> str:

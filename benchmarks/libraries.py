@@ -47,7 +47,8 @@ def alias_of(module: str) -> str:
 
 def is_installed(module: str) -> bool:
     try:
-        return importlib.util.find_spec(module) is not None
+        spec = importlib.util.find_spec(module)
+        return spec is not None and spec.origin is not None  # a bare folder has no origin
     except ImportError:  # its parent package is missing
         return False
 

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable, Iterator
+from importlib import metadata
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,13 +49,24 @@ def _devices(framework: str) -> list[str]:
     return [device for device in present if libraries.can_use(framework, device)]
 
 
+def _why_cupy_has_no_gpu() -> str:
+    cause = "it finds no GPU"
+    try:
+        libraries.load("cupy").cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        cause = f"it cannot use the GPU ({error})"
+    if any(metadata.distributions(name=f"cupy-cuda{environment.cuda_major()}x")):
+        return f"{cause}, though it is the right build; upgrade the driver, or remove any other CuPy build"
+    return f"{cause}; uninstall it, and {environment.how_to_install('cupy')}"
+
+
 def _load(framework: str) -> str:
     if framework not in registry.adapters:
         registry.load_adapter(framework)
     if devices := _devices(framework):
         return f"has arrays on {' and '.join(devices)}"
     if gpu.is_present():
-        raise ImportError(f"it cannot use the GPU; uninstall it, and {environment.how_to_install(framework)}")
+        raise ImportError(_why_cupy_has_no_gpu())
     return "loads, and has no arrays without a GPU"
 
 

@@ -28,6 +28,7 @@ registry.frameworks.update(
     pyarrow=registry.Framework("dlbridge.interop._pyarrow:ArrowAdapter", ("pyarrow",), "pyarrow"),
 )
 registry.op_table = "dlbridge.kernels.ops.table:REACHED_FROM_BELOW"
+registry.check_version("numpy")
 
 from dlbridge import _exchange_api  # noqa: F401 (gives Tensor its C exchange table)
 from dlbridge._accepts import Accepts

@@ -20,11 +20,13 @@ def release(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
-def _check_version(name: str) -> None:
+def check_version(name: str) -> None:
     oldest = frameworks[name].oldest
     if not oldest:
         return
-    found = importlib.import_module(name).__version__
+    found = getattr(importlib.import_module(name), "__version__", None)
+    if found is None:  # a folder of that name, such as an uninstall leaves
+        raise ModuleNotFoundError(name=name)
     if release(found) < release(oldest):
         raise ImportError(
             f"dlbridge needs {name} {oldest} or later, and this is {found}; upgrade {name}", name=name
@@ -47,7 +49,7 @@ def plugins() -> dict[str, Any]:
 def load_adapter(name: str) -> Any:
     if name in frameworks:
         try:
-            _check_version(name)
+            check_version(name)
             adapter = load(frameworks[name].adapter)()
         except ModuleNotFoundError as error:
             if error.name != name:

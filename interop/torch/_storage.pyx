@@ -165,6 +165,8 @@ cdef class Guard:
                 if attributes_of(storage, NULL).get(GUARD) is self:  # the copy let other threads run
                     storage._swap_data_ptr_(other)
                     self.blocks.append(other)
+            elif self.is_leased() and moves.in_a_queues_thread():
+                return moves.send_copy(storage, method)
             else:
                 self.refuse_if_leased("move", "or call share_memory_() before you convert the tensor")
             self.detach(storage)

@@ -1,5 +1,7 @@
 """Moving a torch storage as torch would, but without freeing its old block."""
 
+import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +10,7 @@ import torch
 
 CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 _BY_DESCRIPTOR, _BY_NAME = "_share_fd_cpu_", "_share_filename_cpu_"
+_sending = threading.local()
 _DISABLERS = [
     getattr(torch._C, name)
     for name in ("DisableTorchFunction", "_DisableFuncTorch", "_DisableTorchDispatch")
@@ -58,6 +61,24 @@ def shared_copy(storage: Any, method: str) -> Any:
     allocate = storage._new_using_fd_cpu if method == _BY_DESCRIPTOR else storage._new_using_filename_cpu
     with outside_transforms():
         return allocate(storage.nbytes()).copy_(storage)
+
+
+def in_a_queues_thread() -> bool:
+    """There an error is only printed, and the receiver waits for ever."""
+    return threading.current_thread().name == "QueueFeederThread"
+
+
+def send_copy(storage: Any, method: str) -> Any:
+    """What `method` returns, for a copy. This is for a torch that can move a storage only by freeing it."""
+    warnings.warn(
+        "arrays that dlbridge made point at this tensor, so the other process gets a copy of its whole "
+        "storage, and does not share its writes; call share_memory_() before you convert it",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    _sending.copy = shared_copy(storage, method)  # the caller needs it open a moment longer
+    _sending.copy._shared_incref()  # the caller counts the receiver on the original
+    return getattr(_sending.copy, method)()
 
 
 def resize_fixed(storage: Any, size: int) -> None:

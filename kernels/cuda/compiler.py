@@ -3,7 +3,7 @@
 import functools
 import re
 
-from dlbridge.errors import CudaError
+from dlbridge.errors import CompileError, CudaError
 from dlbridge.gpu import driver
 from dlbridge.kernels.cuda import disk_cache, toolchains
 from dlbridge.kernels.cuda.nvrtc import Binary
@@ -26,9 +26,13 @@ def run_nvrtc(
     source: str, names: tuple[str, ...], target: Target, options: tuple[str, ...] = ()
 ) -> tuple[Binary, str]:
     """Compile with no cache, and return the binary with the compiler's log."""
-    (nvrtc, headers), architecture, as_ptx = target
+    toolchain, architecture, as_ptx = target
     machine = f"--gpu-architecture={'compute' if as_ptx else 'sm'}_{architecture}"
-    return nvrtc.compile(source, names, (*_OPTIONS, machine, f"-I{headers}", *options), as_ptx)
+    includes = (f"-I{folder}" for folder in toolchain.include_folders())
+    try:
+        return toolchain.nvrtc.compile(source, names, (*_OPTIONS, machine, *includes, *options), as_ptx)
+    except CompileError as error:
+        raise CompileError(f"{error}{toolchains.advice_on_headers(toolchain, str(error))}") from None
 
 
 def reads_files(source: str, options: tuple[str, ...]) -> bool:
@@ -47,7 +51,7 @@ def compile_source(
     target = target_for(architecture)
     if reads_files(source, options):
         return run_nvrtc(source, names, target, options)[0]
-    key = disk_cache.key(source, names, _OPTIONS + options, str(target))
+    key = disk_cache.key(source, names, _OPTIONS + options, str(target), str(target.toolchain.headers))
     if stored := disk_cache.read(key):
         return Binary(*stored)
     binary, _ = run_nvrtc(source, names, target, options)

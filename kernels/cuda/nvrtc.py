@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,11 +16,27 @@ class Binary(NamedTuple):
     lowered_names: tuple[str, ...]  # the symbol of each name expression
 
 
+@contextmanager
+def _keeping_the_locale() -> Iterator[None]:
+    """NVRTC 12.4 leaves the thread in the C locale, which would make Python's `open` use ASCII."""
+    if sys.platform != "linux":
+        yield
+        return
+    use_locale = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("uselocale", ctypes.CDLL(None)))
+    previous = use_locale(None)
+    try:
+        yield
+    finally:
+        use_locale(previous)
+
+
 class Nvrtc:
     def __init__(self, path: Path) -> None:
         self.path = path
         # It opens this by name when it compiles, and not every release looks in its own folder.
         self._builtins = [ctypes.CDLL(str(each)) for each in path.parent.glob("libnvrtc-builtins.so.*.*")]
+        if path.suffix != ".dll" and not self._builtins:
+            raise OSError(f"{path} has no libnvrtc-builtins beside it")
         self._library = ctypes.CDLL(str(path))
         self._library.nvrtcGetErrorString.restype = ctypes.c_char_p
 
@@ -44,6 +62,7 @@ class Nvrtc:
     def __str__(self) -> str:
         return "NVRTC {}.{}".format(*self.version)
 
+    @_keeping_the_locale()
     def compile(
         self, source: str, names: Sequence[str], options: Sequence[str], as_ptx: bool
     ) -> tuple[Binary, str]:

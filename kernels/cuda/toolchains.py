@@ -4,6 +4,7 @@ torch's CUDA builds bring both as wheels, and CuPy needs them for itself, so dlb
 """
 
 import functools
+import glob
 import os
 import re
 import shutil
@@ -23,6 +24,11 @@ _PACKAGES = {
     12: "nvidia-cuda-nvrtc-cu12 nvidia-cuda-runtime-cu12",
     13: "nvidia-cuda-nvrtc nvidia-cuda-runtime",
 }
+# The wheels of the headers that the runtime's own wheel lacks, by their first folder.
+_HEADER_PACKAGES = {
+    "crt": {12: "nvidia-cuda-nvcc-cu12", 13: "nvidia-cuda-crt"},
+    "cuda|cub|nv|thrust": {12: "nvidia-cuda-cccl-cu12", 13: "nvidia-cuda-cccl"},
+}
 _LIBRARY_FOLDERS = ("lib", "lib64", "lib/*-linux-gnu", "targets/*/lib", "bin", "bin/x*64")
 _HEADER_FOLDERS = ("include", "targets/*/include")
 _LIBRARY = re.compile(r"libnvrtc\.so\.(\d+)|nvrtc64_(\d\d)0_0\.dll")
@@ -31,6 +37,12 @@ _LIBRARY = re.compile(r"libnvrtc\.so\.(\d+)|nvrtc64_(\d\d)0_0\.dll")
 class Toolchain(NamedTuple):
     nvrtc: Nvrtc
     headers: Path  # the folder of cuda_fp16.h and its like
+
+    def include_folders(self) -> list[Path]:
+        """CUDA 13 keeps CUB and libcu++ in a folder of their own, and CUDA 12's wheels in other wheels."""
+        wheels = ("cuda_cccl", "cuda_nvcc") if self.headers.parent.name == "cuda_runtime" else ()
+        others = [self.headers / "cccl", *(self.headers.parents[1] / name / "include" for name in wheels)]
+        return [self.headers, *filter(os.path.isdir, others)]
 
 
 class Target(NamedTuple):
@@ -66,7 +78,10 @@ def roots() -> list[Path]:
 
 def _files(folders: Iterable[str], pattern: str) -> list[Path]:
     found = (
-        path for root in roots() for folder in folders for path in sorted(root.glob(f"{folder}/{pattern}"))
+        root / path
+        for root in roots()
+        for folder in folders
+        for path in sorted(glob.glob(f"{folder}/{pattern}", root_dir=root))  # Path.glob raises on odd roots
     )
     return list(dict.fromkeys(found))
 
@@ -114,6 +129,15 @@ def choose(toolchains: Sequence[Toolchain], architecture: int, driver: Version |
     raise ImportError(_remedy(toolchains, architecture, driver))
 
 
+def advice_on_headers(toolchain: Toolchain, log: str) -> str:
+    """What to add to the log of a compile that missed one of CUDA's own headers."""
+    major, minor = toolchain.nvrtc.version
+    for folders, packages in _HEADER_PACKAGES.items():
+        if major in packages and re.search(rf'open source file "({folders})/', log):
+            return f"\nThat header is CUDA's; `pip install '{packages[major]}<{major}.{minor + 1}'`"
+    return ""
+
+
 def _remedy(toolchains: Sequence[Toolchain], architecture: int, driver: Version | None) -> str:
     here = f"sm_{architecture}" + (" with a CUDA {}.{} driver".format(*driver) if driver else "")
     fitting = [
@@ -132,5 +156,8 @@ def _remedy(toolchains: Sequence[Toolchain], architecture: int, driver: Version 
     cause = f"{have} cannot compile for {here}" if have else "CUDA kernels need NVRTC and its headers"
     # A release that is there and does not do must be too new for the driver to finish its PTX.
     if driver and any(each.nvrtc.version[0] == major for each in toolchains):
-        return f"{cause}; upgrade the driver, or install NVRTC {driver[0]}.{driver[1]}"
+        if min(fitting) == major:
+            requirement = f"{_PACKAGES[major].split()[0]}<{driver[0]}.{driver[1] + 1}"
+            return f"{cause}; upgrade the driver, or `pip install '{requirement}'`"
+        cause, major = f"{cause} unless the driver is upgraded", min(fitting)
     return f"{cause}; `pip install {_PACKAGES[major]}`, which is dlbridge's cuda{major} extra"

@@ -148,10 +148,15 @@ cdef class Kernel:
         if "\0" in source:
             raise ValueError("the source has a NUL character; was it read with the wrong encoding?")
 
-    def compile(self, int architecture=80) -> tuple[str, ...]:
-        """Compile now, which needs no GPU, and return the parameter types. A launch does this by itself."""
+    def compile(self, architecture: object = 80) -> tuple[str, ...]:
+        """Compile now, which needs no GPU, and return the parameter types. A launch does this by itself.
+
+        architecture: 90 for sm_90.
+        """
         from dlbridge.kernels.user.parameters import compile_kernel
 
+        if not isinstance(architecture, int | numpy.integer):
+            raise TypeError(f"architecture is a number such as 90, for sm_90, not {architecture!r}")
         compiled = compile_kernel(self.source, self.name, self.build_options, architecture)
         return tuple([parameter.text for parameter in compiled.parameters])
 

@@ -1,6 +1,8 @@
 """Each GPU and driver gets code it can load from the real NVRTC 12 and 13, or is told what to install."""
 
+import locale
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -119,3 +121,39 @@ def test_a_toolkit_is_found_by_its_variable_and_a_broken_library_is_passed_over(
     monkeypatch.setenv("CUDA_PATH", str(tmp_path / "good"))
     found = {each.nvrtc.path: each.headers for each in toolchains.installed.__wrapped__()}
     assert found[tmp_path / "good" / "lib64" / nvrtc.path.name] == tmp_path / "good" / "include"
+
+
+def test_unusable_toolkits_are_passed_over(tmp_path, monkeypatch):
+    nvrtc, _ = next(iter(INSTALLED.values()))
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / nvrtc.path.name).symlink_to(nvrtc.path)  # with no builtins beside it
+    usual = toolchains.roots()
+    monkeypatch.setattr(toolchains, "roots", lambda: [tmp_path / ("long" * 100), tmp_path, *usual])
+    assert nvrtc.path in [each.nvrtc.path for each in toolchains.installed.__wrapped__()]
+
+
+@pytest.mark.parametrize("major", INSTALLED)
+def test_compiling_leaves_the_locale_alone(major):
+    target = toolchains.Target(INSTALLED[major], 80)
+    before = locale.nl_langinfo(locale.CODESET)
+    with ThreadPoolExecutor(1) as fresh_thread:
+        fresh_thread.submit(compiler.run_nvrtc, "__global__ void k() {}", ("k",), target).result()
+        assert fresh_thread.submit(locale.nl_langinfo, locale.CODESET).result() == before
+
+
+@pytest.mark.parametrize("folder", ["cuda_runtime/include/cccl", "cuda_cccl/include"])
+def test_headers_that_are_installed_apart(tmp_path, folder):
+    nvrtc, _ = next(iter(INSTALLED.values()))
+    target = toolchains.Target(toolchains.Toolchain(nvrtc, tmp_path / "cuda_runtime" / "include"), 80)
+    source = "#include <cub/apart.h>\n__global__ void k(Apart) {}"
+    with pytest.raises(db.CompileError, match="pip install 'nvidia-cuda-cccl"):
+        compiler.run_nvrtc(source, ("k",), target)
+    (tmp_path / folder / "cub").mkdir(parents=True)
+    (tmp_path / folder / "cub" / "apart.h").write_text("struct Apart {};")
+    assert "Apart" in compiler.run_nvrtc(source, ("k",), target)[0].lowered_names[0]
+
+
+@pytest.mark.parametrize("architecture", ["sm_90", (9, 0), 8.6, None])
+def test_an_architecture_is_a_number(architecture):
+    with pytest.raises(TypeError, match="such as 90"):
+        db.kernel("__global__ void k(int*) {}", "k").compile(architecture)

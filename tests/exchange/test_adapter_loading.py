@@ -63,6 +63,29 @@ def test_an_old_library_is_refused_by_name(monkeypatch, name, too_old, needed, n
     assert registry.load_adapter(name).name == name
 
 
+def test_an_old_numpy_is_refused_at_import():
+    run_script("""
+        import numpy, pytest
+        numpy.__version__ = "1.26.4"
+        with pytest.raises(ImportError, match="needs numpy 2.0 or later"):
+            import dlbridge
+    """)
+
+
+def test_a_bare_folder_is_no_framework():
+    run_script("""
+        import importlib.machinery, importlib.util, sys, pytest
+        import dlbridge as db
+        from dlbridge.benchmarks import libraries
+
+        spec = importlib.machinery.ModuleSpec("cupy", None, is_package=True)
+        sys.modules["cupy"] = importlib.util.module_from_spec(spec)
+        assert not libraries.is_installed("cupy")
+        with pytest.raises(ImportError, match="cupy is not installed"):
+            db.to_cupy(b"a")
+    """)
+
+
 def test_torch_with_no_exchange_api_and_no_private_allocator():
     run_script("""
         import numpy as np, pytest, torch

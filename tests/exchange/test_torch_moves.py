@@ -95,6 +95,22 @@ def test_sending_is_refused_where_torch_cannot_swap(sevens, alias_of, monkeypatc
     assert is_intact(send(sevens))
 
 
+@pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
+def test_a_queue_sends_a_copy_where_torch_cannot_swap(strategy):
+    run_script(f"""
+        import torch
+        import dlbridge as db
+        from dlbridge.interop.torch import moves
+
+        moves.CAN_SWAP = False
+        torch.multiprocessing.set_sharing_strategy({strategy!r})
+        rows = torch.arange(32.0).reshape(8, 4)
+        alias = db.to_numpy(rows)
+        received = list(torch.utils.data.DataLoader(rows, batch_size=None, num_workers=1, timeout=60))
+        assert torch.stack(received).tolist() == alias.tolist()
+    """)
+
+
 @needs_swap
 def test_sending_leaves_aliases_the_old_block(sevens, alias_of):
     alias, handle = alias_of(sevens), db.from_dlpack(sevens)
