@@ -106,7 +106,8 @@ def test_a_queue_sends_a_copy_where_torch_cannot_swap(strategy):
         torch.multiprocessing.set_sharing_strategy({strategy!r})
         rows = torch.arange(32.0).reshape(8, 4)
         alias = db.to_numpy(rows)
-        received = list(torch.utils.data.DataLoader(rows, batch_size=None, num_workers=1, timeout=60))
+        forked = {{"num_workers": 1, "multiprocessing_context": "fork", "timeout": 60}}
+        received = list(torch.utils.data.DataLoader(rows, batch_size=None, **forked))
         assert torch.stack(received).tolist() == alias.tolist()
     """)
 
