@@ -278,3 +278,12 @@ def test_a_cuda_copy_leaves_the_storage_resizable(cuda):
     alias = db.to_cupy(x, copy=True)
     x.resize_(1 << 20)
     assert alias.tolist() == [1] * 4
+
+
+def test_the_mark_takes_a_tensor_that_torch_knows_to_be_on_cuda(cuda):
+    from dlbridge.interop.torch._storage import fix_size_on_device
+
+    x = cuda.torch(np.arange(4.0))
+    fix_size_on_device(x)  # a plain x.numpy() would raise
+    assert x.is_cuda and not torch.UntypedStorage.resizable(x.untyped_storage())
+    assert cuda.read(x).tolist() == [0, 1, 2, 3]
