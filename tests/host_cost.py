@@ -1,5 +1,6 @@
-"""Print what exchange and dispatch cost on the host: `python tests/host_cost.py`. It needs g++ and no GPU.
+"""Print what exchange and dispatch cost on the host: `python tests/host_cost.py`.
 
+It needs g++ and a CPU build of torch, and no GPU.
 The arrays are real, over host pointers. The driver is C that does nothing; a real one adds its own time.
 """
 

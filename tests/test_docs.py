@@ -21,8 +21,8 @@ def blocks(page):
 def run(codes):
     program = "\n".join(codes)
     assert "dlbridge" in program
-    if "import array_api_strict" in program:
-        pytest.importorskip("array_api_strict")
+    for optional in re.findall(r"import (array_api_strict|tensorflow)", program):
+        pytest.importorskip(optional)
     finished = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
 

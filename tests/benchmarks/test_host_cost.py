@@ -5,8 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 
+@pytest.mark.skipif(bool(torch.version.cuda), reason="a CUDA build of torch asks the real driver for streams")
 def test_every_row_is_timed():
     pytest.importorskip("cupy")
     script = "import host_cost; host_cost.CALLS = host_cost.ROUNDS = 1; host_cost.main()"
