@@ -12,5 +12,5 @@ cdef class Watch:
 
 
 cdef object torch_tensor_behind(object array)
-cdef Watch watch_for_autograd(object array, object alias)
+cdef Watch watch_for_autograd(object array, object origin, object alias)
 cpdef int mark_written(object array) except -1

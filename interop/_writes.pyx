@@ -133,16 +133,13 @@ cdef object torch_tensor_behind(object array):
     return array if adapter_for(array).name == "torch" else None
 
 
-cdef Watch watch_for_autograd(object array, object alias):
-    """A Watch if this is torch's host memory and a backward pass may yet read it, else None.
+cdef Watch watch_for_autograd(object array, object origin, object alias):
+    """A Watch if this is host memory and a backward pass may yet read it, else None.
 
-    `alias` has the same memory, and may be quicker to read.
+    `origin` is the torch tensor behind `array`. `alias` has the same memory, and may be quicker to read.
     """
     cdef Tensor tensor
     cdef Watch watch = None
-    origin = torch_tensor_behind(array)
-    if origin is None:
-        return None
     try:
         tensor = read_operand(alias, False)
     except BufferError:

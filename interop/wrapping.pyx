@@ -93,7 +93,7 @@ cdef class Inward(Visitor):
     cdef int note_lent(self, object array, object other) except -1:
         origin = torch_tensor_behind(array)
         if origin is not None:
-            self.watched = appended(self.watched, watch_for_autograd(array, other))
+            self.watched = appended(self.watched, watch_for_autograd(array, origin, other))
             self.lent = appended(self.lent, (origin, other))
         return 0
 
