@@ -37,6 +37,7 @@ _TRANSPOSING_COPY = _Op(
     "copy to C order", "db.copy(x, layout='C')", "x.contiguous()", "{xp}.ascontiguousarray(x)",
     ("transposed", "sliced"), exact=True, quick=True,
 )  # fmt: skip
+_MATMUL = _Op("matmul", "db.matmul(x, weights)", "torch.matmul(x, weights)", "{xp}.matmul(x, weights)")
 _OPS = (
     _Op("add", "db.add(x, y)", "torch.add(x, y)", "{xp}.add(x, y)", LAYOUTS, quick=True, odd=True),
     _Op("multiply by a number", "db.multiply(x, 1.5)", "torch.mul(x, 1.5)", "{xp}.multiply(x, 1.5)"),
@@ -81,7 +82,7 @@ _OPS = (
         f"torch.nn.functional.cross_entropy(x, padded, ignore_index={PADDING_LABEL})",
         "padded_cross_entropy({xp}, x, padded)",
     ),
-    _Op("matmul", "db.matmul(x, weights)", "torch.matmul(x, weights)", "{xp}.matmul(x, weights)"),
+    _MATMUL,
 )  # fmt: skip
 _COMPOSED = {
     name: getattr(composed_ops, name)
@@ -105,6 +106,8 @@ def cases(options: Options, device: str, dtype: str) -> Iterator[Case]:
                 yield _on_odd_shape(op, options, frameworks[0], device, dtype, size)
         yield from _channel_moves(options, frameworks[0], device, dtype, size)
         yield _gradient(device, dtype, size)
+        if device == "cpu" and dtype == "float32":  # it has a dtype of its own, and comes once
+            yield _integer_matmul(options, frameworks[0], size)
 
 
 def _layouts(op: _Op, options: Options) -> list[str]:
@@ -170,6 +173,15 @@ def _channel_moves(options: Options, holder: str, device: str, dtype: str, size:
             work = Work("ops", f"{name}, C={channels}", device, dtype, "transposed", size)
             operands = {"x": Operand(holder, device, dtype, shape, axes)}
             yield _family_case(_TRANSPOSING_COPY._replace(quick=False), work, operands, options)
+
+
+def _integer_matmul(options: Options, holder: str, size: int) -> Case:
+    """With a tenth of the rows, as NumPy's own loop is slow."""
+    rows, columns = matrix_shape(size)
+    shapes = {"x": (rows // 10 + 3, columns), "weights": (columns, min(columns, _MATMUL_COLUMNS))}
+    operands = {name: Operand(holder, "cpu", "int64", shape, classes=100) for name, shape in shapes.items()}
+    work = Work("ops", "matmul", "cpu", "int64", "contiguous", size)
+    return _family_case(_MATMUL._replace(exact=True), work, operands, options)
 
 
 def _gradient(device: str, dtype: str, size: int) -> Case:
