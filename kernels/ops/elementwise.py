@@ -20,11 +20,10 @@ _BITWISE = Rule(("bool", *INTEGERS))
 _FLOATING = ANY._replace(computes="floating")
 _ROUNDING = _REAL._replace(copies_integers=True)
 _COMPONENT = _NUMERIC._replace(returns="real")
-_EQUALITY = ANY._replace(returns="bool")
+_TESTING = ANY._replace(returns="bool")
 _ORDERING = ORDERED._replace(returns="bool")
 _EXTREME = ORDERED._replace(selects=True)
 _LOGICAL = ANY._replace(computes="bool")
-_CLASSIFYING = _FLOATING._replace(returns="bool")
 
 
 def _flat(g: Any, *_: Any) -> Any:
@@ -184,16 +183,16 @@ ACTIVATIONS = (
 )
 
 COMPARISON = (
-    entry("equal", "x1 == x2.", _EQUALITY, "{0} == {1}", np.equal),
-    entry("not_equal", "x1 != x2.", _EQUALITY, "{0} != {1}", np.not_equal),
+    entry("equal", "x1 == x2.", _TESTING, "{0} == {1}", np.equal),
+    entry("not_equal", "x1 != x2.", _TESTING, "{0} != {1}", np.not_equal),
     entry("less", "x1 < x2.", _ORDERING, "{0} < {1}", np.less),
     entry("less_equal", "x1 <= x2.", _ORDERING, "{0} <= {1}", np.less_equal),
     entry("greater", "x1 > x2.", _ORDERING, "{0} > {1}", np.greater),
     entry("greater_equal", "x1 >= x2.", _ORDERING, "{0} >= {1}", np.greater_equal),
-    entry("isnan", "Whether x is NaN.", _CLASSIFYING, "{0} != {0}", np.isnan),
-    entry("isinf", "Whether x is infinite.", _CLASSIFYING, "isinf({0})", np.isinf,
+    entry("isnan", "Whether x is NaN.", _TESTING, "{0} != {0}", np.isnan),
+    entry("isinf", "Whether x is infinite.", _TESTING, "is_infinite({0})", np.isinf,
           special={"complex": Function("isinf({0}.re) || isinf({0}.im)", np.isinf)}),
-    entry("isfinite", "Whether x is neither infinite nor NaN.", _CLASSIFYING, "isfinite({0})", np.isfinite,
+    entry("isfinite", "Whether x is neither infinite nor NaN.", _TESTING, "is_finite({0})", np.isfinite,
           special={"complex": Function("isfinite({0}.re) && isfinite({0}.im)", np.isfinite)}),
     entry("signbit", "Whether the sign bit is set.", REAL_FLOATING._replace(returns="bool"),
           "signbit({0})", np.signbit),

@@ -84,7 +84,7 @@ def test_half_arithmetic_is_float32s_rounded_once(call, half):
     ]  # fmt: skip
     for formula in formulas:
         assert_same_bits(call(formula, a, b), formula(widened(a), widened(b)).astype(a.dtype))
-    for name in ("square", "sqrt", "reciprocal"):
+    for name in ("square", "sqrt", "reciprocal", "floor", "ceil", "trunc", "round"):
         assert_same_bits(call(getattr(db, name), a), getattr(np, name)(widened(a)).astype(a.dtype))
     for name in ("maximum", "minimum", "copysign"):
         expected = getattr(np, name)(widened(a), widened(b)).astype(a.dtype)
@@ -309,7 +309,27 @@ def test_logarithms_of_whole_powers_are_whole(call):
     for dtype in ("float32", "float64"):
         powers = np.arange(-120, 121)
         np.testing.assert_array_equal(call(db.log2, (2.0**powers).astype(dtype)), powers)
-        np.testing.assert_array_equal(call(db.log10, (10 ** np.arange(11)).astype(dtype)), np.arange(11))
+        powers = np.arange(-np.finfo(dtype).minexp * 3 // 10)
+        powers = np.concatenate([powers, -powers])
+        np.testing.assert_array_equal(call(db.log10, np.array([f"1e{n}" for n in powers], dtype)), powers)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])
+@pytest.mark.parametrize("name", ["bitwise_left_shift", "bitwise_right_shift"])
+def test_narrow_shifts_are_numpys(call, name, dtype):
+    x, op, reference = every_value(dtype), getattr(db, name), getattr(np, name)
+    for count in np.array([*range(-2, 18), 32, 64, 127, 256, 257]).astype(dtype):
+        np.testing.assert_array_equal(call(op, x, np.array(count)), reference(x, count), strict=True)
+        np.testing.assert_array_equal(call(op, x, np.full_like(x, count)), reference(x, count))
+    np.testing.assert_array_equal(call(op, np.array(x[-77]), x), reference(x[-77], x))
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+@pytest.mark.parametrize("length", [1, 7, 31, 64, 129, 1000])
+def test_complex_products(call, dtype, length):
+    x = np.exp(sample((3, length), "complex128") / 50).astype(dtype)
+    expected = x.astype("clongdouble").prod(1)
+    np.testing.assert_allclose(call(db.prod, x, axis=1), expected, rtol=100 * np.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -46,6 +46,26 @@ PAIRWISE(FOR_REAL(fold_add), REAL, +, 0)
 PAIRWISE(FOR_REAL(fold_multiply), REAL, *, 1)
 PAIRWISE(JOIN(fold_add, COMPLEX), COMPLEX, +, 0)
 
+// Each lane has its own product, with the two parts in separate vectors.
+INLINE TARGET COMPLEX AT_LEVEL(JOIN(product, COMPLEX))(const REAL *x, intptr_t count) {
+    enum { WIDTH = 4 * LANES(REAL) };
+    REAL re[WIDTH], im[WIDTH], a = 1, b = 0;
+#define TIMES(a, b, c, d) ({ const REAL real = a * c - b * d; b = a * d + b * c, a = real; })
+    if (count >= 2 * WIDTH) {
+        EVERY(i, WIDTH) re[i] = 1, im[i] = 0;
+        for (; count >= WIDTH; count -= WIDTH, x += 2 * WIDTH) {
+            EVERY(i, WIDTH) TIMES(re[i], im[i], x[2 * i], x[2 * i + 1]);
+        }
+        UNROLLED for (int half = WIDTH / 2; half; half /= 2) {
+            EVERY(i, half) TIMES(re[i], im[i], re[i + half], im[i + half]);
+        }
+        a = re[0], b = im[0];
+    }
+    for (; count; count--, x += 2) TIMES(a, b, x[0], x[1]);
+    return __builtin_complex(a, b);
+}
+FOLD(JOIN(fold_multiply, COMPLEX), COMPLEX, AT_LEVEL(JOIN(product, COMPLEX))((const REAL *)x, count))
+
 // Keeps a product from being fused with a sum, which would round otherwise than the two ops do.
 #if defined(__x86_64__)
 #define ROUNDED(value) __asm__("" : "+v"(value))

@@ -125,7 +125,9 @@ ADD_HALF_ROWS(float16) ADD_HALF_ROWS(bfloat16)
     IN_ONE_PASS(square, half, 1, a * a) IN_ONE_PASS(relu, half, 1, a <= 0 ? 0 : a)                             \
     IN_ONE_PASS(maximum, half, 2, LARGER(a, b)) IN_ONE_PASS(minimum, half, 2, SMALLER(a, b))                   \
     IN_ONE_PASS(copysign, half, 2, copysign(a, b)) IN_ONE_PASS(reciprocal, half, 1, 1 / a)                     \
-    IN_ONE_PASS(sqrt, half, 1, sqrt(a))                                                                        \
+    IN_ONE_PASS(sqrt, half, 1, sqrt(a)) IN_ONE_PASS(rint, half, 1, rint(a))                                    \
+    IN_ONE_PASS(floor, half, 1, floor(a)) IN_ONE_PASS(ceil, half, 1, ceil(a))                                  \
+    IN_ONE_PASS(trunc, half, 1, trunc(a))                                                                      \
     UNARY(one_pass_negative_##half, uint16, uint16, a ^ 0x8000)                                                \
     UNARY(one_pass_absolute_##half, uint16, uint16, a & 0x7FFF)
 HALF_LOOPS(float16) HALF_LOOPS(bfloat16)

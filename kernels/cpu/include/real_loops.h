@@ -25,9 +25,7 @@ REAL_UNARY(normal_cdf, FOR_REAL(normal_cdf)(a))
 REAL_UNARY(gelu, a * FOR_REAL(normal_cdf)(a))
 REAL_BINARY(hypot, FOR_REAL(hypot)(a, b))
 REAL_BINARY(logaddexp, FOR_REAL(logaddexp)(a, b))
-#if REAL_BITS == 32  // in a wider type, so that a power of ten gives a whole number
-REAL_UNARY(log10, log_plus_float64(a, 0) * 0.4342944819032518)
-#endif
+REAL_UNARY(log10, FOR_REAL(log10)(a))
 
 #if LEVEL < 2  // NumPy vectorises these only for AVX-512
 REAL_UNARY(expm1, FOR_REAL(expm1)(a))
@@ -75,7 +73,7 @@ REAL_UNARY(arccos, FOR_REAL(atan2)(sqrt((1 - a) * (1 + a)), a))
     }
 IF_ALL(floor_divide, 2, FOR_REAL(divides_exactly)(x[i], y[i]), FOR_REAL(floor_divide)(x[i], y[i]))
 IF_ALL(remainder, 2, FOR_REAL(divides_exactly)(x[i], y[i]), FOR_REAL(remainder)(x[i], y[i]))
-#if REAL_BITS == 64
+#if REAL_BITS == 64 || LEVEL < 2
 IF_ALL(sin, 1, FOR_REAL(is_moderate)(x[i]), FOR_REAL(sine)(x[i], 0))
 IF_ALL(cos, 1, FOR_REAL(is_moderate)(x[i]), FOR_REAL(sine)(x[i], 1))
 #endif

@@ -146,6 +146,14 @@ INLINE REAL FOR_REAL(log2)(REAL x) {
     return FOR_REAL(logarithm)(x, power + part * K(1.4426950408889634));
 }
 
+// log10(2) is in two parts, as ln(2) is, so that a power of ten gives a whole number.
+INLINE REAL FOR_REAL(log10)(REAL x) {
+    const REAL high = BY_TYPE(0x1.344p-2, 0x1.34413508p-2), low = BY_TYPE(4.605038981195214e-06, 1.1451100898021838e-10);
+    REAL power;
+    const REAL part = FOR_REAL(split_log)(x, &power);
+    return FOR_REAL(logarithm)(x, power * high + (part * K(0.4342944819032518) + power * low));
+}
+
 INLINE REAL FOR_REAL(log1p)(REAL x) {
     const REAL sum = 1 + x, usual = FOR_REAL(log_plus)(sum, (x - (sum - 1)) / sum);
     return sum == 1 ? x : usual;

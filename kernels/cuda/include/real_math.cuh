@@ -13,6 +13,8 @@ template <class T> INLINE T magnitude(T x) {
     else return x;
 }
 
+template <class T> INLINE bool is_infinite(T x) { return kFloat<T> && magnitude(x) == highest<T>(); }
+template <class T> INLINE bool is_finite(T x) { return !kFloat<T> || magnitude(x) < highest<T>(); }
 template <class T> INLINE T sign(T x) { return x != x ? x : x > T(0) ? T(1) : x == T(0) ? T(0) : T(-1); }
 template <class T> INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> INLINE T minimum(T a, T b) { return a < b || a != a ? a : b; }
