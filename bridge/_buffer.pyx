@@ -1,9 +1,10 @@
 """Host memory as a Python buffer, and as a NumPy array."""
 
+cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport (
     PyBUF_ANY_CONTIGUOUS, PyBUF_C_CONTIGUOUS, PyBUF_F_CONTIGUOUS, PyBUF_FORMAT, PyBUF_ND, PyBUF_STRIDES,
-    PyBUF_WRITABLE,
+    PyBUF_WRITABLE, PyBuffer_FillInfo,
 )
 from cpython.exc cimport PyErr_Occurred
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
@@ -22,6 +23,7 @@ cnp.import_array()
 
 cdef enum:
     ALIGNMENT = 256
+    SMALL_BYTES = 1 << 20
 
 cdef dict FORMATS = {
     "bool": b"?", "int8": b"b", "uint8": b"B", "int16": b"h", "uint16": b"H", "int32": b"i", "uint32": b"I",
@@ -117,10 +119,32 @@ cdef object numpy_view(const DLTensor* dl, DType dtype, bint readonly, object ow
     return array
 
 
+@cython.final
+@cython.freelist(8)
+cdef class SmallBlock:
+    cdef void* start
+    cdef Py_ssize_t nbytes
+
+    def __getbuffer__(self, Py_buffer* view, int flags) -> None:
+        """NumPy asks its base before it makes an array writable again."""
+        PyBuffer_FillInfo(view, self, self.start, self.nbytes, False, flags)
+
+    def __dealloc__(self) -> None:
+        PyMem_Free(self.start)
+
+
 cdef object allocate_aligned(Py_ssize_t nbytes, void** data):
-    """Returns the owner. NumPy allocates, as it asks for huge pages, which speed up a large copy."""
+    """Returns the owner. NumPy allocates a large block, as it asks for huge pages, which speed up a copy."""
     cdef cnp.npy_intp padded = nbytes + ALIGNMENT
-    block = cnp.PyArray_EMPTY(1, &padded, cnp.NPY_UINT8, 0)
-    cdef uintptr_t start = <uintptr_t>cnp.PyArray_DATA(block)
+    cdef uintptr_t start
+    if nbytes < SMALL_BYTES:
+        block = SmallBlock.__new__(SmallBlock)
+        (<SmallBlock>block).start, (<SmallBlock>block).nbytes = PyMem_Malloc(padded), padded
+        start = <uintptr_t>(<SmallBlock>block).start
+        if not start:
+            raise MemoryError()
+    else:
+        block = cnp.PyArray_EMPTY(1, &padded, cnp.NPY_UINT8, 0)
+        start = <uintptr_t>cnp.PyArray_DATA(block)
     data[0] = <void*>(start + -start % ALIGNMENT)
     return block

@@ -17,7 +17,11 @@ from dlbridge import registry, tracing
 from dlbridge._dtype import KINDS
 from dlbridge.errors import UnfitValueError
 
+cdef extern from * nogil:
+    void prefetch "__builtin_prefetch"(const void* address)
+
 cdef enum:
+    AHEAD = 512  # elements; the processor's own prefetching stops at each page
     CHUNK = 1 << 16  # elements
     RUN = 16  # a fixed count lets the compiler vectorise
 
@@ -100,6 +104,8 @@ cdef void narrow_chunk(void* job, int64_t chunk, int worker) noexcept nogil:
     cdef int64_t start = chunk * CHUNK, end = min(start + CHUNK, work.size)
     cdef uint64_t seen = 0
     while start + RUN <= end:
+        prefetch(work.source + start + AHEAD)
+        prefetch(work.source + start + AHEAD + RUN // 2)
         seen |= narrow_run(work.source + start, work.target + start, RUN, work.bias)
         start += RUN
     work.bits_seen[worker] |= seen | narrow_run(work.source + start, work.target + start, end - start, work.bias)

@@ -2,13 +2,16 @@
 # cython: binding=False, embedsignature=True, embedsignature.format=clinic
 """`empty`: new memory beside an array, for a kernel to write to."""
 
+cimport numpy as cnp
 from dlbridge._adapter cimport Adapter
+from dlbridge._buffer cimport new_ndarray
 from dlbridge._convert cimport pause_watcher, resume_watcher, share, target_like
 from dlbridge._device cimport on_cuda, on_host
-from dlbridge._dtype cimport DType, as_dtype
+from dlbridge._dtype cimport DType, as_dtype, dtype_from_numpy
 from dlbridge._layout cimport Layout
 from dlbridge._lookup cimport adapter_for, read_operand
 from dlbridge._tensor cimport Tensor, recycle, retain, stream_of
+from dlbridge.dlpack cimport DLTensor
 from dlbridge.gpu cimport _postponed
 from dlbridge.gpu._ordering cimport empty_beside
 from dlbridge.gpu._postponed cimport catch_up
@@ -17,6 +20,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy
+
+cnp.import_array()
 
 cdef enum:
     RECENT_BITS = 6
@@ -57,6 +62,13 @@ cdef inline bint has_extents(Layout layout, tuple extents) except -1:
 
 
 cdef object allocate(object shape, object like, object dtype):
+    cdef Layout layout
+    cdef DLTensor axes
+    if dtype is None and type(like) is cnp.ndarray and cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>like):
+        # Reading `like` and describing the result would take as long as NumPy's whole call.
+        layout = row_major_layout(shape, dtype_from_numpy(<object>cnp.PyArray_DESCR(<cnp.ndarray>like)))
+        axes.ndim, axes.shape, axes.strides = layout.ndim, layout.axes, layout.axes + layout.ndim
+        return new_ndarray(&axes, layout.dtype, NULL, 0)
     cdef Adapter source = adapter_for(like)
     cdef Adapter target = source if source.accepts is not None else target_like(like)
     cdef bint may_load = source is not target and hasattr(source, "sample")
@@ -64,7 +76,7 @@ cdef object allocate(object shape, object like, object dtype):
     cdef bint on_gpu = on_cuda(model.dl.device)
     if not (on_gpu or on_host(model.dl.device)):
         raise BufferError(f"dlbridge cannot allocate on {model.device}; let its own framework do it")
-    cdef Layout layout = row_major_layout(shape, model.dtype if dtype is None else as_dtype(dtype))
+    layout = row_major_layout(shape, model.dtype if dtype is None else as_dtype(dtype))
     if on_gpu and _postponed.postponed:
         catch_up()
     cdef Tensor tensor = empty_beside(model, layout, stream_of(model) if on_gpu else None)

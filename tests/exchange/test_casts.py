@@ -121,3 +121,12 @@ def test_with_a_move(cuda):
 def test_a_tuple_is_no_dtype(dtype):
     with pytest.raises(TypeError, match="not a numeric dtype"):
         db.to_torch(np.ones(3), dtype=dtype, copy=None)
+
+
+@pytest.mark.parametrize("size", [3, 1 << 19])
+def test_a_copy_can_be_made_read_only_and_writable_again(size):
+    copy = db.to_numpy(torch.ones(size), dtype="float64", copy=None)
+    copy.flags.writeable = False
+    copy.flags.writeable = True
+    copy += 1
+    assert copy.sum() == 2 * size
