@@ -3,12 +3,14 @@
 """`empty`: new memory beside an array, for a kernel to write to."""
 
 cimport numpy as cnp
+from libc.stdint cimport int64_t
+from libc.string cimport memcmp
 from dlbridge._adapter cimport Adapter
 from dlbridge._buffer cimport new_ndarray
 from dlbridge._convert cimport pause_watcher, resume_watcher, share, target_like
 from dlbridge._device cimport on_cuda, on_host
 from dlbridge._dtype cimport DType, as_dtype, dtype_from_numpy
-from dlbridge._layout cimport Layout
+from dlbridge._layout cimport MAX_NDIM, Layout, check_ndim, scaled_tuple
 from dlbridge._lookup cimport adapter_for, read_operand
 from dlbridge._tensor cimport Tensor, recycle, retain, stream_of
 from dlbridge.dlpack cimport DLTensor
@@ -40,25 +42,25 @@ def empty(shape: int | Sequence[int], *, like: object, dtype: object = None) -> 
 
 cdef Layout row_major_layout(object shape, DType dtype):
     cdef tuple extents = shape if type(shape) is tuple else tuple(shape) if numpy.iterable(shape) else (shape,)
-    cdef size_t mixed = <size_t><void*>dtype >> 4
-    for extent in extents:
-        if <Py_ssize_t>extent < 0:
-            raise ValueError(f"shape {extents} has a negative extent")
-        mixed = (mixed + <size_t><Py_ssize_t>extent) * 0x9E3779B97F4A7C15ULL
-    cdef Layout layout = <Layout>recent[mixed >> (64 - RECENT_BITS)]
-    if layout is None or layout.dtype is not dtype or not has_extents(layout, extents):
-        layout = recent[mixed >> (64 - RECENT_BITS)] = Layout.__new__(Layout, extents, None, dtype)
-    return layout
-
-
-cdef inline bint has_extents(Layout layout, tuple extents) except -1:
+    cdef int64_t numbers[MAX_NDIM]
     cdef int axis
-    if layout.ndim != len(extents):
-        return False
-    for axis in range(layout.ndim):
-        if layout.axes[axis] != <Py_ssize_t>extents[axis]:
-            return False
-    return True
+    check_ndim(len(extents))
+    for axis in range(len(extents)):
+        numbers[axis] = <Py_ssize_t>extents[axis]
+        if numbers[axis] < 0:
+            raise ValueError(f"shape {extents} has a negative extent")
+    return row_major_layout_of(len(extents), numbers, dtype)
+
+
+cdef Layout row_major_layout_of(int ndim, const int64_t* shape, DType dtype):
+    cdef size_t mixed = <size_t><void*>dtype >> 4
+    cdef int axis
+    for axis in range(ndim):
+        mixed = (mixed + <size_t>shape[axis]) * 0x9E3779B97F4A7C15ULL
+    cdef Layout layout = <Layout>recent[mixed >> (64 - RECENT_BITS)]
+    if layout is None or layout.dtype is not dtype or layout.ndim != ndim or memcmp(layout.axes, shape, 8 * ndim):
+        layout = recent[mixed >> (64 - RECENT_BITS)] = Layout.__new__(Layout, scaled_tuple(ndim, shape, 1), None, dtype)
+    return layout
 
 
 cdef object allocate(object shape, object like, object dtype):

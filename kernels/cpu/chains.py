@@ -18,7 +18,8 @@ LOAD, ADD, MULTIPLY, SUBTRACT, SUBTRACT_FROM, DIVIDE, DIVIDE_INTO = range(6, 20,
 LESS, GREATER, LESS_EQUAL, GREATER_EQUAL = range(20, 28, 2)
 MAXIMUM, MAXIMUM_FLIPPED, MINIMUM, MINIMUM_FLIPPED = range(28, 36, 2)  # the order decides between 0 and -0
 _BLOCK_BYTES = 1024  # the most that the registers hold
-_SHORT_ROW = 128  # following the links for so few elements takes longer than a loop for each op
+# Following the links for so few elements takes longer than a loop for each op: in a tile, and in each of its rows.
+_SHORT_TILE, _SHORT_ROW = 128, 512
 _LONGEST = 64  # ops; their links must fit MOST_LINKS in _steps.pyx
 
 # By function: the link for when its first argument is held, and for when its second is.
@@ -144,9 +145,10 @@ def _span(ops: list[_Op]) -> int:
 
 def _instructions(ops: list[_Op], uses: Counter[Value], elements: Sequence[int]) -> list[Instruction]:
     alone = [op.alone for op in ops if op.alone]
-    if len(alone) == len(ops) and (len(ops) == 1 or elements[_span(ops)] < _SHORT_ROW):
+    real, sides, span = ops[0].result.dtype, ops[0].result.sides, _span(ops)
+    is_short = elements[span] < (_SHORT_TILE if span == sides else _SHORT_ROW)
+    if len(alone) == len(ops) and (len(ops) == 1 or is_short):
         return alone
-    real, sides = ops[0].result.dtype, ops[0].result.sides
     inside = Counter(value for op in ops for value in op.arguments)
     links = list(_links(ops))
     read = {value for code, value in links if code != STORE}

@@ -1,9 +1,10 @@
 """The usual `concat` and `stack` on the host, with no plan: changing parts would need a new one at every call."""
 
+from cpython.long cimport PyLong_AsLongAndOverflow
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
-from dlbridge._empty cimport row_major_layout
+from dlbridge._empty cimport row_major_layout_of
 from dlbridge._host_copy cimport copy_on_this_thread, copy_strided
 from dlbridge._layout cimport MAX_NDIM
 from dlbridge._tensor cimport Tensor, byte_count
@@ -90,10 +91,11 @@ cdef Tensor joined(list values, object axis, bint adds_axis):
     if type(axis) is not int or type(values[0]) is not Tensor:
         return None
     cdef Tensor part, first = <Tensor>values[0]
-    cdef int ndim = first.dl.ndim + adds_axis
-    if not -ndim <= axis < ndim <= MAX_NDIM or first.dtype not in DTYPES:
+    cdef int position, overflow, ndim = first.dl.ndim + adds_axis
+    cdef long along = PyLong_AsLongAndOverflow(axis, &overflow)
+    if overflow or not -ndim <= along < ndim <= MAX_NDIM or first.dtype not in DTYPES:
         return None
-    cdef int along = axis + ndim if axis < 0 else axis
+    along += ndim if along < 0 else 0
     cdef int64_t extent = 0, size = 0, smallest = first.extent.size
     for value in values:
         if type(value) is not Tensor or not fits_beside(<Tensor>value, first, -1 if adds_axis else along):
@@ -109,9 +111,10 @@ cdef Tensor joined(list values, object axis, bint adds_axis):
     job.length = size // job.rows
     if job.rows > 1 and size * job.itemsize >= LARGE and smallest * job.itemsize < job.rows * SHORT_ROW:
         return None  # a plan interleaves them in the cache
-    cdef list shape = [first.dl.shape[each] for each in range(first.dl.ndim)]
-    shape[along:along + (not adds_axis)] = [extent]
-    cdef Tensor result = empty_beside(first, row_major_layout(tuple(shape), first.dtype), None)
+    cdef int64_t shape[MAX_NDIM]
+    for position in range(ndim):
+        shape[position] = extent if position == along else first.dl.shape[position - (adds_axis and position > along)]
+    cdef Tensor result = empty_beside(first, row_major_layout_of(ndim, shape, first.dtype), None)
     job.parts = <Part*>PyMem_Malloc(len(values) * sizeof(Part))
     if job.parts == NULL:
         raise MemoryError()
