@@ -56,7 +56,7 @@ def _gelu_derivative(g: Any, y: Any, x: Any) -> Any:
 
 
 def _normal_density(x: Any) -> Any:
-    return xp.exp(x * x / -2) / math.sqrt(2 * math.pi)
+    return xp.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
 
 
 def _per_squared_radius(numerator: Any, a: Any, b: Any) -> Any:
