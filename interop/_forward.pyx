@@ -1,12 +1,14 @@
 """What runs at each call of a traced wrapped function: filling in its arguments, and checking and storing results."""
 
 cimport cython
+from libc.stdint cimport int64_t
 from libc.string cimport memcmp, memcpy
 from dlbridge._casting cimport narrow_integers
 from dlbridge._device cimport on_host
 from dlbridge._dtype cimport as_dtype
 from dlbridge._lookup cimport read_operand
 from dlbridge._tensor cimport Tensor, byte_count, recycle
+from dlbridge._threads cimport parallel_for, workers_for
 from dlbridge.interop.structures cimport Structure
 
 from collections.abc import Callable, Sequence
@@ -22,6 +24,7 @@ from dlbridge.interop.wrapping import opens_results
 
 cdef enum:
     SMALL = 1 << 16  # bytes for which an op's dispatch costs much beside the work
+    PIECE = 1 << 18
 
 cdef object ops = registry.ops
 cdef list listeners = tracing.listeners
@@ -158,7 +161,26 @@ cdef bint stored_as_bytes(object result, Tensor out) except -1:
     return is_alike
 
 
+cdef struct Comparison:
+    const char* first
+    const char* second
+    int64_t nbytes
+    bint differs
+
+
+cdef void compare_piece(void* job, int64_t piece, int worker) noexcept nogil:
+    cdef Comparison* both = <Comparison*>job
+    cdef int64_t start = piece * PIECE
+    if memcmp(both.first + start, both.second + start, min(both.nbytes - start, <int64_t>PIECE)):
+        both.differs = True
+
+
 def are_same_on_host(first: object, second: object) -> bool:
     """A quick yes for compact arrays with the same bits; a no says nothing."""
     cdef Tensor one = read_operand(first, True), other = read_operand(second, True)
-    return are_alike_on_host(one, other) and memcmp(one.dl.data, other.dl.data, byte_count(one)) == 0
+    if not are_alike_on_host(one, other):
+        return False
+    cdef Comparison both = Comparison(<char*>one.dl.data, <char*>other.dl.data, byte_count(one), False)
+    cdef int64_t pieces = (both.nbytes + PIECE - 1) // PIECE
+    parallel_for(compare_piece, &both, pieces, workers_for(pieces // 2))
+    return not both.differs

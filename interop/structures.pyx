@@ -134,8 +134,10 @@ cdef class Structure:
 cdef bint holds(object node, object value, object leaves) except -1:
     if type(node) is not Branch:
         return value is (leaves[(<Slot>node).number] if type(node) is Slot else node)
-    items = members(value)
+    items, container = members(value), (<Branch>node).container
     if len(items) != len((<Branch>node).children):
+        return False
+    if type(container) is not tuple and isinstance(container, (dict, Mapping)) and list(value) != list(container):
         return False
     for child, item in zip((<Branch>node).children, items):
         if not holds(child, item, leaves):

@@ -293,6 +293,7 @@ class Counting:
     [
         ({"n": 0}, lambda state: state.update(n=1)),
         ({"n": jnp.zeros(())}, lambda state: state.update(n=state["n"] + 1)),
+        ({"n": 0}, lambda state: state.update(m=state.pop("n"))),
         ([], lambda state: state.append(1)),
         (Counting(), lambda state: setattr(state, "calls", state.calls + 1)),
     ],
