@@ -177,7 +177,8 @@ class _DerivedNode(torch.autograd.Function):
         gradients: list[torch.Tensor | None] = [None] * len(arrays)
         for position, each in zip(itertools.compress(itertools.count(), given_for), found, strict=True):
             if wanted[position] and each is not None:
-                gradients[position] = each.to(arrays[position].device)
+                device = arrays[position].device
+                gradients[position] = each if each.device == device else each.to(device)
         return None, *gradients
 
     backward = staticmethod(functools.partial(unwatched, _backward))

@@ -24,6 +24,7 @@ from dlbridge._dtype import DType, as_dtype
 from dlbridge.kernels.frontend import numpy_names
 from dlbridge.kernels.frontend.bytecode import Scope, scan
 from dlbridge.kernels.runtime._dispatch import Op
+from dlbridge.kernels.runtime._replay import reads_hold
 from dlbridge.kernels.runtime.plan import Read
 from dlbridge.registry import plain_value_modules
 
@@ -93,10 +94,7 @@ class Captures:
 
     def reads_hold(self) -> bool:
         """Whether all that could be followed is as it was."""
-        try:
-            return all(_equal(read(owner, key), seen) for read, owner, key, seen in self.followed)
-        except Exception:  # deleted since: a new trace will report it, if it matters
-            return False
+        return reads_hold(self.followed, _equal)
 
     @property
     def reads_a_stream(self) -> bool:

@@ -147,6 +147,23 @@ cdef object deliver(Tensor result, Adapter framework, bint captured):
     )
 
 
+cpdef bint reads_hold(list reads, object equal) except -1:
+    """Whether each read gives the very object that it gave, or one that is `equal`, if that is not None."""
+    cdef tuple each
+    try:
+        for each in reads:
+            read, owner, key, seen = each
+            if read is GET_ITEM:
+                current = (<dict>owner).get(key)
+            else:
+                current = getattr(owner, key) if read is GET_ATTRIBUTE else read(owner, key)
+            if current is not seen and (equal is None or not equal(current, seen)):
+                return False
+    except Exception:  # deleted since: a new trace will report it, if it matters
+        return False
+    return True
+
+
 @cython.final
 cdef class Replay:
     def __cinit__(self, str name, plan: Any, int operand_count) -> None:
@@ -175,21 +192,7 @@ cdef class Replay:
 
     cdef bint is_current(self) except -1:
         """Whether what the plan captured is as it was. The usual answer takes no Python frame."""
-        cdef tuple each
-        if self.reads is None:
-            return False
-        try:
-            for each in self.reads:
-                read, owner, key, seen = each
-                if read is GET_ITEM:
-                    current = (<dict>owner).get(key)
-                else:
-                    current = getattr(owner, key) if read is GET_ATTRIBUTE else read(owner, key)
-                if current is not seen:
-                    return self.captures.unchanged()
-        except Exception:  # deleted since: a new trace will report it, if it matters
-            return False
-        return True
+        return self.reads is not None and (reads_hold(self.reads, None) or self.captures.unchanged())
 
     cdef object run(self, list values, Tensor lead, Adapter framework, bint has_out):
         """`values` holds the operands, and then each `out`. Returns the results, or None if there is an `out`."""
