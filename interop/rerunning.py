@@ -1,5 +1,6 @@
 """A backward pass that runs its function again must get the same results, or its gradient is wrong."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from itertools import compress
@@ -9,13 +10,24 @@ from dlbridge._convert import from_dlpack
 from dlbridge._dtype import as_dtype
 from dlbridge.interop._forward import are_same_on_host
 from dlbridge.interop.flat_functions import Arrays, Flat, not_repeatable
+from dlbridge.kernels.frontend.derivatives import widened
 from dlbridge.kernels.frontend.fuse import fused_op
 from dlbridge.kernels.frontend.namespace import xp
 from dlbridge.kernels.graph.promotion import real_dtype
 
 # By bits. They allow for a framework that picks other kernels while it records.
 _TOLERANCES = {16: 5e-2, 32: 2e-3, 64: 1e-6}
-_differs = fused_op(lambda again, first, limit: abs(again - first).max() > limit * (abs(first).max() + 1), ())
+
+
+@functools.partial(fused_op, static=())
+def _differs(again: Any, first: Any, limit: float) -> Any:
+    """At worst, or on average. A mask's huge or infinite values must not widen the tolerance for the rest."""
+    again, first = widened(again), widened(first)
+    is_same = (again == first) | (xp.isnan(again) & xp.isnan(first))
+    gap, size = (
+        xp.where(is_same, 0, each) for each in (abs(again - first), xp.minimum(abs(again), abs(first)))
+    )
+    return ~((gap.max() <= limit * (size.max() + 1)) & ((gap / (2 * size + gap + 1)).mean() <= limit))
 
 
 def verified(pull: Flat, compared: Sequence[bool], constant: Callable[[Any], Any]) -> Flat:
