@@ -150,7 +150,15 @@ cdef object key_of_node(object node):
         return None if type(node) is Slot else key_of(node)
     container = (<Branch>node).container
     names = None if type(container) is tuple or not isinstance(container, (dict, Mapping)) else key_of(list(container))
-    return type(container), names, tuple([key_of_node(child) for child in (<Branch>node).children])
+    return type(container), names, key_of_attributes(container), tuple([key_of_node(child) for child in (<Branch>node).children])
+
+
+cdef object key_of_attributes(object container):
+    """What a subclass of dict or list has beside its items."""
+    if type(container) is dict or type(container) is list or not isinstance(container, (dict, list)):
+        return None
+    public = [each for each in getattr(container, "__dict__", {}).items() if not str(each[0]).startswith("_")]
+    return key_of((public, getattr(container, "default_factory", None)))
 
 
 cdef object fill(object node, object leaves):

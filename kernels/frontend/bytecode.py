@@ -18,6 +18,7 @@ class Scope(enum.Enum):
 
 class Scan(NamedTuple):
     loads: tuple[tuple[Scope, str, tuple[str, ...]], ...]  # each variable, with the attributes taken of it
+    names: frozenset[str]  # what could be an attribute's name, for getattr too
     imports: bool
     compares_identity: bool  # with `is`, other than to a constant, or through a set or a dict
     asks_numpys_dtype: bool  # it reads what only NumPy's dtypes have, or `kind` beside NumPy's letters for it
@@ -47,6 +48,9 @@ def scan(code: CodeType) -> Scan:
     )
     return Scan(
         tuple(dict.fromkeys(itertools.chain(loads, *(each.loads for each in nested)))),
+        frozenset(code.co_names).union(
+            (each for each in code.co_consts if type(each) is str), *(each.names for each in nested)
+        ),
         any(each.opname == "IMPORT_NAME" for each in instructions) or any(each.imports for each in nested),
         compares_identity or any(each.compares_identity for each in nested),
         asks_numpys_dtype or any(each.asks_numpys_dtype for each in nested),

@@ -5,16 +5,28 @@ containers are followed. What cannot be shown to be fixed (an array, a random ge
 at every call.
 """
 
+import argparse
 import builtins
 import contextlib
 import dataclasses
 import enum
 import functools
+import operator
 import random
+import site
 import sys
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Callable, Iterator, Sequence
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, NoneType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    NoneType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -40,6 +52,8 @@ _RECORD_METHODS = """__new__ __init__ __post_init__ __repr__ __eq__ __hash__ __l
 # Once in doubt, only so many more functions are searched for the classes and dtypes that they name.
 _SEARCHED_IN_DOUBT = 8
 _LARGE = 1000  # items
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
+_PLAIN_MEMBERS = (FunctionType, classmethod, staticmethod, MemberDescriptorType)
 
 
 class Captures:
@@ -52,8 +66,8 @@ class Captures:
     """
 
     def __init__(self, *roots: object, library: str = "") -> None:
-        """For a function of the package `library`, which is followed only as far as that is cheap: not into
-        that package or Python's own, and not into large containers."""
+        """A function of the package `library` is not traced again for doubt, so it is followed further: into
+        the attributes that its code names. It is not followed into that package or Python's own."""
         self._unfollowed = {library, *sys.stdlib_module_names} if library else set()
         self.doubt: str | None = None
         self.array_class: str | None = None
@@ -62,8 +76,10 @@ class Captures:
         self.followed: list[Read] = []
         self._dtypes: dict[DType, object] = {}
         self._pending, self._searches_left = deque(roots), _SEARCHED_IN_DOUBT
+        self._objects: list[tuple[object, set[str]]] = []  # each with the attributes that are not yet read
+        self._names = {"__call__"}
         visited = {}
-        while self._pending:
+        while self._pending or self._read_named_attributes():
             if id(value := self._pending.popleft()) not in visited:
                 visited[id(value)] = value
                 self._watch(value)
@@ -142,7 +158,8 @@ class Captures:
         elif kind is functools.partial:
             self._pending += value.func, value.args, value.keywords
         elif kind in _CONTAINERS and self._unfollowed and len(value) > _LARGE:
-            self._cannot_follow(f"a large {kind.__name__}")
+            self._read(_contents, value)
+            self._cannot_follow(f"the items of a large {kind.__name__}")
         elif kind in _CONTAINERS:
             self._uses_identity |= kind is not list and any(type(key) is not str for key in value)
             self._pending += self._read(_contents, value)
@@ -162,16 +179,27 @@ class Captures:
             if isinstance(value, type) and hasattr(value, "shape") and hasattr(value, "dtype"):
                 self.array_class = value.__name__
             self._cannot_follow(f"a {kind.__name__}" if kind is not type else f"the class {value.__name__}")
+            if self._unfollowed and (names := _plain_attributes(value)):
+                self._objects.append((value, names))
+
+    def _read_named_attributes(self) -> bool:
+        """An object passed whole may reach any code seen so far. Returns whether there were any."""
+        for value, unread in self._objects:
+            self._pending += [self._read(getattr, value, name) for name in sorted(unread & self._names)]
+            unread -= self._names
+        return bool(self._pending)
 
     def _watch_code(self, callee: Any) -> None:
         function = callee.__func__ if type(callee) is MethodType else callee
         if (package := str(function.__module__).partition(".")[0]) in self._unfollowed:
             return self._cannot_follow(f"a function of {package}")
-        self._searches_left -= self.doubt is not None
-        if self._searches_left < 0:
-            return
+        if not (self._unfollowed and _is_the_programs(function)):
+            self._searches_left -= self.doubt is not None
+            if self._searches_left < 0:
+                return
         code = self._read(getattr, function, "__code__")
         found = scan(code)
+        self._names |= found.names
         self._uses_identity |= found.compares_identity
         self._asks_numpys_dtype |= found.asks_numpys_dtype
         if found.imports:
@@ -212,6 +240,27 @@ class Captures:
 
 def _contents(container: Any, _: object) -> tuple[object, ...]:
     return (*container, *container.values()) if type(container) is dict else tuple(container)
+
+
+def _is_the_programs(defined: Any) -> bool:
+    """Whether a class or function is neither Python's nor an installed package's."""
+    module = sys.modules.get(defined.__module__)
+    is_pythons = str(defined.__module__).partition(".")[0] in {"dlbridge", *sys.stdlib_module_names}
+    return not (is_pythons or str(getattr(module, "__file__", "")).startswith(_INSTALLED))
+
+
+def _plain_attributes(value: object) -> set[str]:
+    """Those that can be read without running code: an object's own, and its class's values and methods."""
+    kind = value if isinstance(value, type) else type(value)
+    if not (_is_the_programs(kind) or type(value) in (SimpleNamespace, argparse.Namespace)):
+        return set()
+    members = ChainMap(*(vars(base) for base in kind.__mro__ if _is_the_programs(base)))  # type: ignore[arg-type]
+    plain = (
+        name
+        for name, each in members.items()
+        if isinstance(each, _PLAIN_MEMBERS) or not hasattr(each, "__get__")
+    )
+    return {*plain, *(() if value is kind else getattr(value, "__dict__", ()))}
 
 
 def _write(read: object, owner: Any, key: Any, value: Any) -> None:
@@ -276,7 +325,9 @@ def _equal(current: Any, seen: Any) -> bool:
     if current is seen or type(current) is not type(seen):
         return current is seen
     if isinstance(current, tuple):
-        return len(current) == len(seen) and all(map(_equal, current, seen))
+        return len(current) == len(seen) and (
+            all(map(operator.is_, current, seen)) or all(map(_equal, current, seen))
+        )
     if isinstance(current, MethodType):
         return bool(current == seen)
     is_value = type(current) in _VALUES or isinstance(current, np.generic)

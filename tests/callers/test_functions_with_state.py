@@ -422,3 +422,77 @@ def test_jaxs_own_vmap_spares_a_conversion_for_each_entry(per_sample):
         counts.append([event.kind for event in events].count("share"))
         torch.testing.assert_close(found, gradients(lambda w, x: torch.tanh(w @ x), size))
     assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("fill", [0, -1e4, -1e9, -np.inf, np.nan])
+@pytest.mark.parametrize(
+    "hide", [torch.Tensor.masked_fill, lambda y, mask, fill: y + torch.where(mask, fill, 0)]
+)
+def test_a_mask_does_not_hide_that_a_second_run_differs(fill, hide):
+    def gradient(factors):
+        masked = db.wrap(
+            lambda x: hide(x * next(factors), torch.arange(3) == 0, fill), "torch", result=lambda x: x
+        )
+        return jax.vjp(masked, jnp.asarray(X))[1](jnp.ones(3))[0]
+
+    assert gradient(iter([2, 2.0001]))[1:].tolist() == pytest.approx([2, 2], 1e-3)
+    with pytest.raises(RuntimeError, match="other results now"):
+        gradient(iter([2, 3]))
+
+
+class Scaling:
+    factor = 2.0
+
+    def __call__(self, x):
+        return self.scaled(x)
+
+    def scaled(self, x):
+        return x * self.factor
+
+
+class Settings(dict):
+    factor = 2.0
+
+
+def scaled_by(x, settings):
+    return x * settings.factor
+
+
+def through_helpers(function, count):
+    return through_helpers(lambda x: jnp.asarray(function(x)), count - 1) if count else function
+
+
+@pytest.mark.parametrize(
+    ("settings", "make"),
+    [
+        (Scaling(), lambda settings: db.wrap(settings, "jax")),
+        (Scaling(), lambda settings: db.wrap(through_helpers(lambda x: x * settings.factor, 20), "jax")),
+        (type("Subclass", (Scaling,), {}), lambda settings: db.wrap(settings(), "jax")),
+        (
+            types.SimpleNamespace(factor=2.0),
+            lambda settings: db.wrap(lambda x: scaled_by(x, settings), "jax"),
+        ),
+        (Settings(), lambda settings: functools.partial(db.wrap(scaled_by, "jax"), settings=settings)),
+    ],
+)
+def test_a_jitted_layer_sees_a_changed_attribute(settings, make):
+    layer, x = make(settings), torch.ones((), requires_grad=True)
+    assert layer(x).item() == 2
+    settings.factor = 3.0
+    assert layer(x).item() == torch.autograd.grad(layer(x), x)[0].item() == 3
+
+
+def test_a_jitted_layer_sees_a_change_in_a_long_list():
+    factors, x = [2.0] * 5000, torch.ones((), requires_grad=True)
+    layer = db.wrap(lambda x: x * factors[-1], "jax")
+    assert layer(x).item() == 2
+    factors[-1] = 3.0
+    assert layer(x).item() == 3
+
+
+def test_an_attribute_that_no_code_names_costs_no_trace():
+    traces, settings, x = [], Scaling(), torch.ones((), requires_grad=True)
+    layer = db.wrap(lambda x: traces.append(0) or scaled_by(x, settings), "jax")
+    layer(x)
+    count, settings.step = len(traces), 1
+    assert layer(x).item() == 2 and len(traces) == count
