@@ -15,7 +15,7 @@ import operator
 import random
 import site
 import sys
-from collections import ChainMap, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from types import (
     BuiltinFunctionType,
@@ -254,7 +254,8 @@ def _plain_attributes(value: object) -> set[str]:
     kind = value if isinstance(value, type) else type(value)
     if not (_is_the_programs(kind) or type(value) in (SimpleNamespace, argparse.Namespace)):
         return set()
-    members = ChainMap(*(vars(base) for base in kind.__mro__ if _is_the_programs(base)))  # type: ignore[arg-type]
+    bases = filter(_is_the_programs, reversed(kind.__mro__))
+    members = {name: each for base in bases for name, each in vars(base).items()}
     plain = (
         name
         for name, each in members.items()
