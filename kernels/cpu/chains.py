@@ -18,7 +18,7 @@ LOAD, ADD, MULTIPLY, SUBTRACT, SUBTRACT_FROM, DIVIDE, DIVIDE_INTO = range(6, 20,
 LESS, GREATER, LESS_EQUAL, GREATER_EQUAL = range(20, 28, 2)
 MAXIMUM, MAXIMUM_FLIPPED, MINIMUM, MINIMUM_FLIPPED = range(28, 36, 2)  # the order decides between 0 and -0
 _BLOCK_BYTES = 1024  # the most that the registers hold
-# Following the links for so few elements takes longer than a loop for each op: in a tile, and in each of its rows.
+# Following the links for so few elements, in a tile or in each row, takes longer than a loop for each op.
 _SHORT_TILE, _SHORT_ROW = 128, 512
 _LONGEST = 64  # ops; their links must fit MOST_LINKS in _steps.pyx
 

@@ -21,7 +21,7 @@ from dlbridge.kernels.graph.promotion import (
 
 LEVEL = _loops.HIGHEST_LEVEL
 # These keep up with memory. Costs only decide when threads are worth waking, so they need not be close.
-_QUICK = """add subtract multiply divide negative absolute sign square reciprocal maximum minimum
+_QUICK = """add subtract multiply divide negative absolute sign square reciprocal maximum minimum clip
     copysign conjugate ceil floor trunc rint relu where add_rows dot chain first second equal not_equal less
     less_equal greater greater_equal isnan isinf isfinite signbit logical_and logical_or logical_xor
     logical_not bitwise_and bitwise_or bitwise_xor invert left_shift right_shift"""

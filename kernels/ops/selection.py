@@ -17,6 +17,7 @@ from dlbridge.kernels.ops.rules import REALS, Rule
 
 _SELECT = Function("{0} ? {1} : {2}", "where")
 _RAISE, _LOWER = Function("maximum({0}, {1})", np.maximum), Function("minimum({0}, {1})", np.minimum)
+_BETWEEN_NUMBERS = Function("minimum(maximum({0}, {1}), {2})", "clip")
 _clip_rule = gradient_rule(
     lambda g, y, x, low, high: xp.where((x >= low) & (x <= high), g, 0),
     lambda g, y, x, low, high: xp.where((x < low) & (low < high), g, 0),
@@ -57,6 +58,8 @@ def clip(x: Value, /, min: Value | None = None, max: Value | None = None) -> Nod
     loop = [promotion.compute_dtype(dtype)] * 3
     if min is None or max is None:
         return graph.apply(_LOWER if min is None else _RAISE, values, loop, dtype)
+    if promotion.is_integer(dtype) and isinstance(min, Number) and isinstance(max, Number):
+        return graph.apply(_BETWEEN_NUMBERS, values, [dtype] * 4, dtype)
     return graph.apply(_LOWER, [graph.apply(_RAISE, [x, min], loop, loop[0]), max], loop, dtype)
 
 

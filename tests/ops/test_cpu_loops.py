@@ -324,6 +324,15 @@ def test_narrow_shifts_are_numpys(call, name, dtype):
     np.testing.assert_array_equal(call(op, np.array(x[-77]), x), reference(x[-77], x))
 
 
+@pytest.mark.parametrize("dtype", [name for name in DTYPES if "int" in name])
+def test_integers_are_clipped_to_numbers(call, dtype):
+    x = np.concatenate([edge_values(dtype), sample(700, dtype)])
+    for view in (x, x[::-3], np.broadcast_to(x[:, None], (len(x), 40)), x[:1]):
+        for low, high in ((2, 5), (5, 2), (int(x.min()), int(x.max()) - 1)):
+            actual = call(db.clip, view, min=low, max=high)
+            np.testing.assert_array_equal(actual, np.minimum(np.maximum(view, low), high), strict=True)
+
+
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])
 @pytest.mark.parametrize("length", [1, 7, 31, 64, 129, 1000])
 def test_complex_products(call, dtype, length):

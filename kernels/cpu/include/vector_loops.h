@@ -16,8 +16,17 @@ ELEMENTWISE(where_64, 3, uint8, uint64, uint64, uint64, a ? b : c)
     UNARY(JOIN(relu, T), T, T, a <= 0 ? 0 : a)                                                                 \
     BROADCASTING(JOIN(maximum, T), T, LARGER(a, b))                                                            \
     BROADCASTING(JOIN(minimum, T), T, SMALLER(a, b))
-ORDERED_LOOPS(int8) ORDERED_LOOPS(int16) ORDERED_LOOPS(int32) ORDERED_LOOPS(int64)
-ORDERED_LOOPS(uint8) ORDERED_LOOPS(uint16) ORDERED_LOOPS(uint32) ORDERED_LOOPS(uint64)
+// Both limits of this clip are numbers. Floats have a chain for it.
+#define INTEGER_LOOPS(T)                                                                                       \
+    ORDERED_LOOPS(T)                                                                                           \
+    BROADCASTING_LOOP(clip_##T) {                                                                              \
+        const T *x = (T *)arguments[0], low = *(T *)arguments[1], high = *(T *)arguments[2];                   \
+        T *out = (T *)arguments[3];                                                                            \
+        const intptr_t count = counts[0];                                                                      \
+        EVERY(i, count) { const T raised = LARGER(x[i], low); out[i] = SMALLER(raised, high); }                \
+    }
+INTEGER_LOOPS(int8) INTEGER_LOOPS(int16) INTEGER_LOOPS(int32) INTEGER_LOOPS(int64)
+INTEGER_LOOPS(uint8) INTEGER_LOOPS(uint16) INTEGER_LOOPS(uint32) INTEGER_LOOPS(uint64)
 
 // No processor divides vectors of integers, but a float that holds them rounds no quotient up to a whole number.
 #define REMAINDER(T, F) BINARY(remainder_##T, T, (T)(b == 0 ? 0 : a - floor((F)a / (F)b) * b))
