@@ -150,7 +150,8 @@ cdef object key_of_node(object node):
         return None if type(node) is Slot else key_of(node)
     container = (<Branch>node).container
     names = None if type(container) is tuple or not isinstance(container, (dict, Mapping)) else key_of(list(container))
-    return type(container), names, key_of_attributes(container), tuple([key_of_node(child) for child in (<Branch>node).children])
+    children = tuple([key_of_node(child) for child in (<Branch>node).children])
+    return type(container), names, key_of_attributes(container), children
 
 
 cdef object key_of_attributes(object container):
