@@ -38,7 +38,7 @@ cdef enum:
     LINE = 64
     PAGE = 4096
     PIECE = 512  # the elements between two requests for memory
-    FARTHEST = 8192  # how many bytes ahead a chain asks for memory
+    FARTHEST = 2048  # how many bytes ahead a chain asks for memory
     # In a Loop's units. A chunk is what a thread takes at a time, and work below the first keeps the GIL.
     BRIEF_COST = 1 << 15
     CHUNK_COST = 1 << 16

@@ -44,7 +44,7 @@
     SQRT: HELD(*(Vector *)lanes = held[k]; EVERY(i, LANES(REAL)) lanes[i] = sqrt(lanes[i]);                    \
                held[k] = *(Vector *)lanes) NEXT_LINK                                                           \
     STORE: HELD(if (WIDTH == 1) x[at[k]] = held[k][0]; else *(Vector *)(x + at[k]) = held[k]) NEXT_LINK        \
-    FETCH: HELD(__builtin_prefetch(x + at[k], 0, 2)) NEXT_LINK                                                 \
+    FETCH: HELD(__builtin_prefetch(x + at[k], 0, 3)) NEXT_LINK                                                 \
     END:;                                                                                                      \
     }
 #define MOST_VECTORS (LEVEL == 2 ? 16 : 8)  // half of the registers
