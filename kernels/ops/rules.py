@@ -16,6 +16,7 @@ from dlbridge.kernels.graph.nodes import Function, Node, Number, Value
 INTEGERS = ("int", "uint")
 REALS = (*INTEGERS, "float")
 NUMBERS = (*REALS, "complex")
+_PYTHONS = {"float": promotion.FLOAT64, "complex": promotion.COMPLEX128}
 
 
 class Rule(NamedTuple):
@@ -61,6 +62,8 @@ def entry(
 
     def build(*values: Value) -> Node:
         dtype = rule.common_dtype(name, values)
+        if rule.returns == "bool" and dtype.kind in _PYTHONS and all(isinstance(v, Number) for v in values):
+            dtype = _PYTHONS[dtype.kind]  # no array's precision is there to be matched
         if rule.copies_integers and promotion.is_integer(dtype):
             return cast(values[0], dtype)
         loop = dtype if rule.computes == "stored" else promotion.compute_dtype(dtype)

@@ -206,6 +206,14 @@ def test_clip_with_array_bounds(device):
     assert_close(device.call(db.clip, x, low, max=50), np.clip(x, low, 50))
 
 
+def test_numbers_alone_are_compared_as_python_does():
+    out = np.empty((), bool)
+    for a, b in ((1e300, 1e301), (1.0, 1.0 + 1e-12), (2**24, 2.0**24 + 1)):
+        assert db.less(a, b, out=out)
+        assert db.isfinite(b, out=out)
+        assert not db.equal(a * 1j, b * 1j, out=out)
+
+
 @pytest.mark.parametrize("number", [2**63, 2**70, 0, 1e-300, np.nan, 1j])
 @pytest.mark.parametrize("name", ["logical_and", "logical_or", "logical_xor"])
 def test_a_logical_op_takes_any_number(device, name, number):
