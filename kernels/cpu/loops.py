@@ -23,8 +23,8 @@ LEVEL = _loops.HIGHEST_LEVEL
 # These keep up with memory. Costs only decide when threads are worth waking, so they need not be close.
 _QUICK = """add subtract multiply divide negative absolute sign square reciprocal maximum minimum clip
     copysign conjugate ceil floor trunc rint relu where add_rows dot chain first second equal not_equal less
-    less_equal greater greater_equal isnan isinf isfinite signbit logical_and logical_or logical_xor
-    logical_not bitwise_and bitwise_or bitwise_xor invert left_shift right_shift"""
+    less_equal greater greater_equal isnan isinf isfinite signbit is_negative logical_and logical_or
+    logical_xor logical_not bitwise_and bitwise_or bitwise_xor invert left_shift right_shift"""
 
 
 def cost_of_moving(itemsize: int) -> int:

@@ -194,8 +194,8 @@ COMPARISON = (
           special={"complex": Function("isinf({0}.re) || isinf({0}.im)", np.isinf)}),
     entry("isfinite", "Whether x is neither infinite nor NaN.", _TESTING, "is_finite({0})", np.isfinite,
           special={"complex": Function("isfinite({0}.re) && isfinite({0}.im)", np.isfinite)}),
-    entry("signbit", "Whether the sign bit is set.", REAL_FLOATING._replace(returns="bool"),
-          "signbit({0})", np.signbit),
+    entry("signbit", "Whether the sign bit is set.", _ORDERING, "{0} < 0", "is_negative",
+          special={"float": Function("signbit({0})", np.signbit)}),
 )
 
 LOGICAL = (

@@ -394,3 +394,12 @@ def test_nextafter_of_every_bfloat16():
     for toward in np.array([-np.inf, -0.0, 1, np.inf, np.nan], ml_dtypes.bfloat16):
         others = np.full_like(x, toward)
         np.testing.assert_array_equal(widened(db.nextafter(x, others)), widened(np.nextafter(x, others)))
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+@pytest.mark.parametrize("name", ["sum", "prod"])
+def test_integer_folds_wrap_around(call, name, dtype):
+    x = np.random.default_rng(0).integers(0, 2**63, (3, 300), dtype) | 1
+    for length in (32, 33, 63, 64, 131, 300):
+        rows = x[:, :length]
+        np.testing.assert_array_equal(call(getattr(db, name), rows, axis=1), getattr(np, name)(rows, 1))

@@ -19,12 +19,14 @@ ELEMENTWISE(where_64, 3, uint8, uint64, uint64, uint64, a ? b : c)
 // Both limits of this clip are numbers. Floats have a chain for it.
 #define INTEGER_LOOPS(T)                                                                                       \
     ORDERED_LOOPS(T)                                                                                           \
+    UNARY(is_negative_##T, T, uint8, a < 0)                                                                    \
     BROADCASTING_LOOP(clip_##T) {                                                                              \
         const T *x = (T *)arguments[0], low = *(T *)arguments[1], high = *(T *)arguments[2];                   \
         T *out = (T *)arguments[3];                                                                            \
         const intptr_t count = counts[0];                                                                      \
         EVERY(i, count) { const T raised = LARGER(x[i], low); out[i] = SMALLER(raised, high); }                \
     }
+UNARY(is_negative_bool, uint8, uint8, 0)
 INTEGER_LOOPS(int8) INTEGER_LOOPS(int16) INTEGER_LOOPS(int32) INTEGER_LOOPS(int64)
 INTEGER_LOOPS(uint8) INTEGER_LOOPS(uint16) INTEGER_LOOPS(uint32) INTEGER_LOOPS(uint64)
 
@@ -86,13 +88,20 @@ POWERS(8, uint32) POWERS(16, uint32) POWERS(32, uint32) POWERS(64, uint64)
 #include "chains.h"
 #include "folds.h"
 
-INLINE TARGET uint64 AT_LEVEL(integer_sum)(const uint64 *x, intptr_t count) {
-    uint64 total = 0;
-    for (intptr_t i = 0; i < count; i++) total += x[i];
-    return total;
-}
-FOLD(fold_add_int64, uint64, AT_LEVEL(integer_sum)(x, count))
-FOLD(fold_add_uint64, uint64, AT_LEVEL(integer_sum)(x, count))
+// Several totals, so that no step waits for the one before.
+#define INTEGER_FOLDS(name, operator, identity)                                                                \
+    INLINE TARGET uint64 AT_LEVEL(integer_##name)(const uint64 *x, intptr_t count) {                           \
+        uint64 totals[4] = {identity, identity, identity, identity};                                           \
+        const intptr_t quarter = count / 4 & -LANES(uint64);                                                   \
+        for (intptr_t i = 0; i < quarter; i++) {                                                               \
+            UNROLLED for (int k = 0; k < 4; k++) totals[k] = totals[k] operator x[k * quarter + i];            \
+        }                                                                                                      \
+        for (intptr_t i = 4 * quarter; i < count; i++) totals[0] = totals[0] operator x[i];                    \
+        return totals[0] operator totals[1] operator totals[2] operator totals[3];                             \
+    }                                                                                                          \
+    FOLD(fold_##name##_int64, uint64, AT_LEVEL(integer_##name)(x, count))                                      \
+    FOLD(fold_##name##_uint64, uint64, AT_LEVEL(integer_##name)(x, count))
+INTEGER_FOLDS(add, +, 0) INTEGER_FOLDS(multiply, *, 1)
 
 #undef LEVEL
 #undef TARGET
