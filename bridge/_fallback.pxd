@@ -11,6 +11,7 @@ cdef class ArrayMethodAdapter(BufferAdapter):
     cpdef int check_values(self, object array) except -1
 
 
+cpdef bint shows(object value, str attribute) except -1
 cpdef bint has_memory(object value) except -1
 cpdef bint is_operand(object value) except -1
 cdef bint is_fresh(object array) except -1

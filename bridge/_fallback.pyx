@@ -9,6 +9,7 @@ from dlbridge._lookup cimport adapter_for, adapter_named
 from dlbridge._tensor cimport Tensor, reference_count
 
 import numbers
+from collections.abc import Mapping
 from typing import Any
 
 import numpy
@@ -128,9 +129,14 @@ cdef bint is_fresh(object array) except -1:
     return False
 
 
+cpdef bint shows(object value, str attribute) except -1:
+    """As hasattr, but a mapping may look an attribute up as a key, and then give None or raise KeyError."""
+    return hasattr(type(value) if isinstance(value, Mapping) else value, attribute)
+
+
 cpdef bint has_memory(object value) except -1:
     """Whether an object with no adapter shows its memory through some protocol."""
-    if any([hasattr(value, attribute) for attribute in PROTOCOLS]):
+    if any([shows(value, attribute) for attribute in PROTOCOLS]):
         return True
     try:
         memoryview(value).release()

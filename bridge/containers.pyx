@@ -350,4 +350,4 @@ def holds_foreign_arrays(str framework, value: object) -> bool:
 
 def is_record(value: object) -> bool:
     """Not a callable object, and not a mapping that may load its values when asked for them."""
-    return not (callable(value) or hasattr(value, "__enter__") or is_stored_group(value))
+    return not (callable(value) or hasattr(type(value), "__enter__") or is_stored_group(value))

@@ -1,6 +1,7 @@
 """Nested arguments or results with their arrays taken out, to be filled with others later."""
 
 cimport cython
+from dlbridge._fallback cimport shows
 from dlbridge.containers cimport Visitor, is_array, with_members
 from dlbridge.kernels.runtime._settings cimport key_of
 
@@ -8,6 +9,7 @@ import copy
 import enum
 import functools
 import types
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -87,7 +89,7 @@ cdef class Hollower(Visitor):
 
 
 cdef inline bint has_shape(object value) except -1:
-    return hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, type)
+    return shows(value, "shape") and shows(value, "dtype") and not isinstance(value, type)
 
 
 def taken_apart(
@@ -159,7 +161,7 @@ cdef object key_of_attributes(object container):
     if type(container) is dict or type(container) is list or not isinstance(container, (dict, list)):
         return None
     public = [each for each in getattr(container, "__dict__", {}).items() if not str(each[0]).startswith("_")]
-    return key_of((public, getattr(container, "default_factory", None)))
+    return key_of((public, container.default_factory if isinstance(container, defaultdict) else None))
 
 
 cdef object fill(object node, object leaves):
@@ -192,7 +194,7 @@ cdef bint collect(object node, object value, list leaves) except -1:
 
 def outline(value: Any) -> str:
     """For messages."""
-    if hasattr(value, "shape"):
+    if shows(value, "shape"):
         return "array"
     if isinstance(value, Mapping):
         return "{" + ", ".join([f"{key!r}: {outline(each)}" for key, each in value.items()]) + "}"
