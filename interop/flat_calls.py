@@ -23,6 +23,7 @@ class FlatCall(Call):
 
     _is_32_bit = False  # whether its caller has no 64-bit integers
     _lends_outs = False  # whether the function writes the results itself
+    _recording: Flat | None = None
 
     def __init__(
         self, wrapped: "Wrapped[...]", function: Flat, arguments: Sequence[Spec], results: Sequence[Spec]
@@ -43,7 +44,7 @@ class FlatCall(Call):
 
     def run(self, arrays: Arrays, outs: Arrays | None = None) -> Arrays:
         wrapped, flat = self.wrapped, self.flat
-        function: Callable[..., Any] = flat.run
+        function: Callable[..., Any] = self._recording or flat.run
         keywords = {}
         if outs is not None and self._lends_outs:
             function, keywords = self._fill, {"out": list(outs)}

@@ -64,6 +64,10 @@ class FlatFunction:
         """For each argument, False if no gradient can reach it from these results."""
         return [True] * len(self.arguments)
 
+    def recording(self, needed: Sequence[bool]) -> Flat | None:
+        """What takes the place of `run` before a `pullback`, if a function could tell the two apart."""
+        return None
+
     def pullback(self, needed: Sequence[bool], seeded: Sequence[bool]) -> Flat:
         """From the seeds and then the arguments to the needed gradients, by running the function again.
 

@@ -1,5 +1,6 @@
 """A wrapped function with its other arguments bound, as the `Call` that a framework's tracers take."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,21 +16,28 @@ from dlbridge.interop.argument_gradients import match_gradients
 from dlbridge.interop.flat_calls import FlatCall, Gradient, HandWritten
 from dlbridge.interop.flat_functions import Arrays, Flat, TraceLeftState, ignore
 from dlbridge.interop.promised import Body, allocated
+from dlbridge.interop.reachable import Reachable
 from dlbridge.interop.structures import Structure, taken_apart
 from dlbridge.interop.wrapping import Wrapped, opens_results
-from dlbridge.kernels.frontend.captures import Captures
 from dlbridge.kernels.frontend.namespace import xp
 from dlbridge.kernels.runtime._dispatch import Op
 from dlbridge.kernels.runtime._tracers import spec_of
 
 _KEPT_CALLS = 256  # for each wrapped function
+# A function whose captures keep changing is compiled again once for so many calls, after the first few times.
+_CALLS_PER_COMPILE, _FREE_COMPILES = 100, 8
 
 
 class FunctionCall(FlatCall):
     """The wrapped function itself."""
 
     def __init__(
-        self, wrapped: "Wrapped[...]", structure: Structure, specs: Sequence[Spec], caller: Adapter | None
+        self,
+        wrapped: "Wrapped[...]",
+        structure: Structure,
+        specs: Sequence[Spec],
+        caller: Adapter | None,
+        replaced: "FunctionCall | None" = None,
     ) -> None:
         body = wrapped.body if isinstance(wrapped.body, Body) else None
         self._saves = bool(body and body.saves)
@@ -40,10 +48,13 @@ class FunctionCall(FlatCall):
         self.structure, self._caller = structure, caller
         self._is_32_bit = caller is not None and caller.is_32_bit()
         self._saved_specs: dict[str, Any] = {}
-        self._captures: Captures | None = None
+        self._captures: Reachable | None = None
         self._why_untraced: str | None = None
         self.on_trace: Callable[[], object] = ignore
-        self.flat.compiles &= not structure.has_objects  # which may change unseen
+        most = _CALLS_PER_COMPILE * _FREE_COMPILES
+        self.credit: int = most if replaced is None else min(replaced.credit, most) - _CALLS_PER_COMPILE
+        self.is_stopgap = self.flat.compiles and self.credit < 0
+        self.flat.compiles &= not (self.is_stopgap or structure.has_objects)  # objects may change unseen
         self.flat.compiles = self.flat.compiles and self.flat.may_compile(wrapped.function)
         if body and body.result:
             promise, self._saved_specs = body.promise(structure, specs)
@@ -74,7 +85,7 @@ class FunctionCall(FlatCall):
                 return False
             # What a compiled function read from outside is fixed in it.
             watched = [self.wrapped.function, self.structure.filled([None] * self.structure.count)]
-            self._captures = Captures(*watched * self.flat.compiles, library=self.wrapped.framework)
+            self._captures = Reachable(*watched * self.flat.compiles, library=self.wrapped.framework)
             self.on_trace()
         return self._why_untraced is None
 
@@ -121,6 +132,9 @@ class FunctionCall(FlatCall):
             forward = (HandWritten if wrapped.backward else FlatCall)(
                 wrapped, function, self.arguments, outputs
             )
+        elif wrapped.backward is None and (recording := self.flat.recording(needed)):
+            forward = copy.copy(self)
+            forward._recording = recording
         if wrapped.backward is None:
             return Gradient(self, forward, needed, self.flat.pullback, FlatCall, not self.flat.is_compiled)
         pullback = functools.partial(self._hand_written, kept)
@@ -172,9 +186,13 @@ def bound(
         known = calls.get(key)
     except TypeError:  # a compiler's symbolic extents have no hash
         return FunctionCall(wrapped.twin, structure, given, caller)
-    if known and known.is_current():
-        return known  # type: ignore[no-any-return]
-    call = FunctionCall(wrapped.twin, structure, given, caller)
+    if known:
+        known.credit += 1
+        if known.is_current():
+            return known  # type: ignore[no-any-return]
+    call = FunctionCall(wrapped.twin, structure, given, caller, known)
+    if call.is_stopgap:
+        return call
 
     def keep(value: FunctionCall | None = call) -> None:
         if len(calls) >= _KEPT_CALLS:

@@ -14,7 +14,7 @@ from dlbridge._dtype import DType
 from dlbridge.calls import Spec
 from dlbridge.containers import arrays_in, is_record
 from dlbridge.interop.flat_functions import Arrays, Flat, FlatFunction, TraceLeftState, ignore
-from dlbridge.kernels.frontend.captures import Captures
+from dlbridge.interop.reachable import Reachable
 
 # A function made of anything else is quicker to run again than to store the values in between.
 _COSTLY = frozenset(("dot_general", "conv_general_dilated", "scan", "fft", "sort", "custom_linear_solve"))
@@ -32,7 +32,7 @@ class JaxFunction(FlatFunction):
 
     def may_compile(self, source: object) -> bool:
         """Two traces could agree by chance on a branch that is drawn at random."""
-        return not Captures(source, library="jax").reads_a_stream
+        return not Reachable(source, library="jax").reads_a_stream
 
     def trace(self, source: object) -> None:
         jitted = jax.jit(self.function)
@@ -42,13 +42,13 @@ class JaxFunction(FlatFunction):
             )
             for shape, dtype in self.arguments
         ]
-        state, keeps_changes = Captures(source, library="jax"), False
+        state, keeps_changes = Reachable(source, library="jax"), False
         try:
             closed = jitted.trace(*shapes).jaxpr
             if any(_holds_a_tracer(value) for _, value in state.changes()):
                 raise TypeError("it stores a value that it computes, such as a random key")
             # What only a first call changes is a cache.
-            settled = Captures(source, library="jax")
+            settled = Reachable(source, library="jax")
             keeps_changes = self.compiles = (
                 self.compiles and self._repeats(closed, shapes) and settled.reads_hold()
             )

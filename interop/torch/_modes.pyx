@@ -11,15 +11,19 @@ cdef object may_autocast = getattr(torch._C, "_is_any_autocast_enabled", lambda:
 
 
 def run_plainly(flat: "FlatFunction", *arrays: Any, **keywords: Any) -> Sequence[Any]:
+    return run_in_place_of(flat, flat.function, arrays, keywords)
+
+
+cpdef object run_in_place_of(object flat, object function, tuple arrays, dict keywords):
     """With grad mode and autocast off."""
     if may_autocast() and (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            return run_plainly(flat, *arrays, **keywords)
+            return run_in_place_of(flat, function, arrays, keywords)
     was_enabled = is_grad_enabled()
     cdef long long before = writes_to(arrays) if flat.only_reads else -1
     set_grad_enabled(False)
     try:
-        results = flat.function(*arrays, **keywords) if keywords else flat.function(*arrays)
+        results = function(*arrays, **keywords) if keywords else function(*arrays)
     finally:
         set_grad_enabled(was_enabled)
     if before >= 0 and writes_to(arrays) != before:

@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 from dlbridge.calls import Spec
 from dlbridge.interop._shortcuts import to_torch
 from dlbridge.interop.flat_functions import Arrays, Flat, FlatFunction, TraceLeftState, ignore, not_repeatable
-from dlbridge.interop.torch._modes import run_plainly, set_grad_enabled
+from dlbridge.interop.torch._modes import run_in_place_of, run_plainly, set_grad_enabled
 from dlbridge.interop.torch.autograd import CAPTURED_VARIABLE
 from dlbridge.interop.torch.effects import Repeatable, Tracing, random_state
 from dlbridge.interop.torch.module_state import ModuleState, storages
@@ -28,22 +28,26 @@ class TorchFunction(FlatFunction):
 
     def trace(self, source: object) -> None:
         devices = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
-        for device in devices:
+        floats = [each.dtype.kind == "float" for each in self.arguments]
+        refusals = []
+        # A Transformer's path for inference makes nested tensors, which cannot be faked.
+        for run, device in itertools.product((self.run, self.recording(floats)), devices):
             seen = Tracing()
+            run_on_fakes = functools.partial(self._run_on_fakes, run, source, device)
             try:
-                is_unwritten = self._run_on_fakes(seen, source, device)
-            except Exception:
-                if device == devices[-1]:
-                    raise
+                is_unwritten = run_on_fakes(seen)
+            except Exception as refusal:
+                refusals.append(refusal)
             else:
                 seen.check_nothing_kept()
                 self.only_reads = is_unwritten and not seen.has_kept_tensors
                 return
             finally:
                 if seen.changes:
-                    self._check_undone(seen, source, device)
+                    _check_undone(seen, run_on_fakes)
+        raise refusals[len(devices) - 1]
 
-    def _run_on_fakes(self, seen: Tracing, source: object, device: str) -> bool:
+    def _run_on_fakes(self, run: Flat, source: object, device: str, seen: Tracing) -> bool:
         """It runs outside their mode, so what it makes without its arguments, and may keep, is real."""
         with FakeTensorMode(allow_non_fake_inputs=True):
             fakes = [
@@ -52,21 +56,8 @@ class TorchFunction(FlatFunction):
             ]
         seen.follow(fakes)
         with seen.restoring(source), seen:
-            self.run(*fakes)
+            run(*fakes)
         return seen.written.isdisjoint(storages(fakes))
-
-    def _check_undone(self, seen: Tracing, source: object, device: str) -> None:
-        """If all of its state was put back, another trace changes the same."""
-        again = Tracing()
-        with contextlib.suppress(Exception):
-            self._run_on_fakes(again, source, device)
-        if seen.has_lazy_modules and not again.has_lazy_modules:
-            self._check_undone(again, source, device)
-        elif again.changes != seen.changes:
-            raise TraceLeftState(
-                "the wrapped function sets itself up once, and keeps a flag outside its modules; it was "
-                "traced for its shapes, so reset that flag, and call it once first or pass result= to wrap"
-            )
 
     def copier(self, results: Sequence[Spec]) -> Callable[..., Any]:
         is_large = any(each.size >= _THREADED for each in results)
@@ -83,6 +74,15 @@ class TorchFunction(FlatFunction):
         ]
         inputs = leaves if self.only_reads else [each.clone() for each in leaves]
         return inputs, list(itertools.compress(leaves, needed))
+
+    def recording(self, needed: Sequence[bool]) -> Flat:
+        """With no gradient to record, torch's Transformer layers take a path that treats masks otherwise."""
+
+        def record(*arrays: Any) -> Arrays:
+            with torch.inference_mode(False):  # which turns grad mode on
+                return self.function(*self._inputs(arrays, needed, False)[0])
+
+        return lambda *arrays: run_in_place_of(self, record, arrays, {})
 
     def pullback(self, needed: Sequence[bool], seeded: Sequence[bool]) -> Flat:
         count, was_watched = sum(seeded), False
@@ -126,6 +126,20 @@ class TorchFunction(FlatFunction):
             results = self.function(*inputs)
         _check_no_other_leaves(results, leaves)
         return [each.detach() for each in results], lambda *seeds: _gradients(results, leaves, seeds, False)
+
+
+def _check_undone(seen: Tracing, run_on_fakes: Callable[[Tracing], object]) -> None:
+    """If all of its state was put back, another trace changes the same."""
+    again = Tracing()
+    with contextlib.suppress(Exception):
+        run_on_fakes(again)
+    if seen.has_lazy_modules and not again.has_lazy_modules:
+        _check_undone(again, run_on_fakes)
+    elif again.changes != seen.changes:
+        raise TraceLeftState(
+            "the wrapped function sets itself up once, and keeps a flag outside its modules; it was "
+            "traced for its shapes, so reset that flag, and call it once first or pass result= to wrap"
+        )
 
 
 def _copy_on_torchs_threads(result: Any, out: Any) -> None:

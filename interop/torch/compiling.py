@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import torch._dynamo
 
+from dlbridge.interop.reachable import Reachable
 from dlbridge.interop.structures import taken_apart
 from dlbridge.interop.torch import custom_op
 from dlbridge.interop.torch.forms import Form, Leaves, constant_form, flatten, unflatten
@@ -185,7 +186,7 @@ def _open_trial(name: str, form: Form) -> tuple[str, str]:
         elif function.framework == "torch":
             return "a graph would not see the parameters of this wrapped torch function; drop fullgraph", ""
         else:
-            reads = Captures(function.function, *statics, library=function.framework).followed
+            reads = Reachable(function.function, *statics, library=function.framework).followed
         if changed := deferred_change(reads, statics):
             return (
                 f"{entry.title} reads {changed}, which this graph changes first; pass it as an argument",

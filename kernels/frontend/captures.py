@@ -5,28 +5,14 @@ containers are followed. What cannot be shown to be fixed (an array, a random ge
 at every call.
 """
 
-import argparse
 import builtins
-import contextlib
 import dataclasses
 import enum
 import functools
 import operator
-import random
-import site
-import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from types import (
-    BuiltinFunctionType,
-    CodeType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-    NoneType,
-    SimpleNamespace,
-)
+from collections.abc import Callable, Mapping, Sequence
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
@@ -42,7 +28,6 @@ from dlbridge.registry import plain_value_modules
 
 _VALUES = (bool, int, float, complex, str, bytes, range, type(None), type(...))
 _CONTAINERS = (list, set, dict)
-_STREAMS = (np.random.Generator, np.random.RandomState, random.Random, Iterator)
 _PURE_MODULES = ("math", "cmath", "operator", "_operator", "numbers")
 _IMPURE_BUILTINS = ("__import__", "eval", "exec", "globals", "input", "open", "super")
 # What namedtuple, dataclass and Enum write into a class, which looks at the fields alone.
@@ -51,9 +36,6 @@ _RECORD_METHODS = """__new__ __init__ __post_init__ __repr__ __eq__ __hash__ __l
     _replace _asdict _fields _field_defaults _generate_next_value_""".split()  # noqa: SIM905
 # Once in doubt, only so many more functions are searched for the classes and dtypes that they name.
 _SEARCHED_IN_DOUBT = 8
-_LARGE = 1000  # items
-_INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
-_PLAIN_MEMBERS = (FunctionType, classmethod, staticmethod, MemberDescriptorType)
 
 
 class Captures:
@@ -65,10 +47,7 @@ class Captures:
     uses_type, names_a_number_class: whether it mentions `type`, and one of Python's number types.
     """
 
-    def __init__(self, *roots: object, library: str = "") -> None:
-        """A function of the package `library` is not traced again for doubt, so it is followed further: into
-        the attributes that its code names. It is not followed into that package or Python's own."""
-        self._unfollowed = {library, *sys.stdlib_module_names} if library else set()
+    def __init__(self, *roots: object) -> None:
         self.doubt: str | None = None
         self.array_class: str | None = None
         self.uses_type = self.names_a_number_class = False
@@ -76,10 +55,8 @@ class Captures:
         self.followed: list[Read] = []
         self._dtypes: dict[DType, object] = {}
         self._pending, self._searches_left = deque(roots), _SEARCHED_IN_DOUBT
-        self._objects: list[tuple[object, set[str]]] = []  # each with the attributes that are not yet read
-        self._names = {"__call__"}
         visited = {}
-        while self._pending or self._read_named_attributes():
+        while self._pending or self._has_more():
             if id(value := self._pending.popleft()) not in visited:
                 visited[id(value)] = value
                 self._watch(value)
@@ -110,26 +87,7 @@ class Captures:
 
     def reads_hold(self) -> bool:
         """Whether all that could be followed is as it was."""
-        return reads_hold(self.followed, _equal)
-
-    @property
-    def reads_a_stream(self) -> bool:
-        """Whether it names a random generator or an iterator, or a method of one."""
-        return any(isinstance(getattr(seen, "__self__", seen), _STREAMS) for *_, seen in self.followed)
-
-    def changes(self) -> list[tuple[Read, Any]]:
-        """Each read that no longer holds, with what it gives now."""
-        found = []
-        for each in self.followed:
-            read, owner, key, seen = each
-            with contextlib.suppress(Exception):  # deleted since
-                if not _equal(current := read(owner, key), seen):
-                    found.append((each, current))
-        return found
-
-    def put_back(self) -> None:
-        for each, _ in self.changes():
-            _write(*each)
+        return reads_hold(self.followed, is_unchanged)
 
     def _cannot_follow(self, what: str) -> None:
         self.doubt = self.doubt or f"it uses {what}, which may change unseen"
@@ -157,12 +115,9 @@ class Captures:
             self._pending.append(getattr(value.definition, "function", None))
         elif kind is functools.partial:
             self._pending += value.func, value.args, value.keywords
-        elif kind in _CONTAINERS and self._unfollowed and len(value) > _LARGE:
-            self._read(_contents, value)
-            self._cannot_follow(f"the items of a large {kind.__name__}")
         elif kind in _CONTAINERS:
             self._uses_identity |= kind is not list and any(type(key) is not str for key in value)
-            self._pending += self._read(_contents, value)
+            self._pending += self._read(contents, value)
         elif kind is slice:
             self._pending += value.start, value.stop, value.step
         elif isinstance(value, tuple | frozenset) and _has_no_code(kind):
@@ -179,27 +134,25 @@ class Captures:
             if isinstance(value, type) and hasattr(value, "shape") and hasattr(value, "dtype"):
                 self.array_class = value.__name__
             self._cannot_follow(f"a {kind.__name__}" if kind is not type else f"the class {value.__name__}")
-            if self._unfollowed and (names := _plain_attributes(value)):
-                self._objects.append((value, names))
+            self._watch_object(value)
 
-    def _read_named_attributes(self) -> bool:
-        """An object passed whole may reach any code seen so far. Returns whether there were any."""
-        for value, unread in self._objects:
-            self._pending += [self._read(getattr, value, name) for name in sorted(unread & self._names)]
-            unread -= self._names
-        return bool(self._pending)
+    def _watch_object(self, value: Any) -> None:
+        """One that leaves doubt, however far it is followed."""
+
+    def _has_more(self) -> bool:
+        """Whether anything is pending, once all that was has been watched."""
+        return False
+
+    def _has_searched_enough(self, function: Any) -> bool:
+        self._searches_left -= self.doubt is not None
+        return self._searches_left < 0
 
     def _watch_code(self, callee: Any) -> None:
         function = callee.__func__ if type(callee) is MethodType else callee
-        if (package := str(function.__module__).partition(".")[0]) in self._unfollowed:
-            return self._cannot_follow(f"a function of {package}")
-        if not (self._unfollowed and _is_the_programs(function)):
-            self._searches_left -= self.doubt is not None
-            if self._searches_left < 0:
-                return
+        if self._has_searched_enough(function):
+            return
         code = self._read(getattr, function, "__code__")
         found = scan(code)
-        self._names |= found.names
         self._uses_identity |= found.compares_identity
         self._asks_numpys_dtype |= found.asks_numpys_dtype
         if found.imports:
@@ -238,42 +191,9 @@ class Captures:
         self._pending.append(value)
 
 
-def _contents(container: Any, _: object) -> tuple[object, ...]:
-    return (*container, *container.values()) if type(container) is dict else tuple(container)
-
-
-def _is_the_programs(defined: Any) -> bool:
-    """Whether a class or function is neither Python's nor an installed package's."""
-    module = sys.modules.get(defined.__module__)
-    is_pythons = str(defined.__module__).partition(".")[0] in {"dlbridge", *sys.stdlib_module_names}
-    return not (is_pythons or str(getattr(module, "__file__", "")).startswith(_INSTALLED))
-
-
-def _plain_attributes(value: object) -> set[str]:
-    """Those that can be read without running code: an object's own, and its class's values and methods."""
-    kind = value if isinstance(value, type) else type(value)
-    if not (_is_the_programs(kind) or type(value) in (SimpleNamespace, argparse.Namespace)):
-        return set()
-    bases = filter(_is_the_programs, reversed(kind.__mro__))
-    members = {name: each for base in bases for name, each in vars(base).items()}
-    plain = (
-        name
-        for name, each in members.items()
-        if isinstance(each, _PLAIN_MEMBERS) or not hasattr(each, "__get__")
-    )
-    return {*plain, *(() if value is kind else getattr(value, "__dict__", ()))}
-
-
-def _write(read: object, owner: Any, key: Any, value: Any) -> None:
-    if read is dict.get:
-        owner[key] = value
-    elif read is not _contents:
-        with contextlib.suppress(AttributeError):  # a property, which follows its state
-            setattr(owner, key, value)
-    else:
-        owner.clear()
-        items = zip(value, value[len(value) // 2 :], strict=False) if type(owner) is dict else value
-        (owner.extend if type(owner) is list else owner.update)(items)
+def contents(container: Any, _: object) -> tuple[object, ...]:
+    is_mapping = type(container) is dict or (type(container) is not list and isinstance(container, Mapping))
+    return (*container, *container.values()) if is_mapping else tuple(container)
 
 
 def _foreign_dtype(value: object) -> DType | None:
@@ -321,15 +241,15 @@ def _is_fixed(value: object) -> bool:
     return module == "dlbridge.views" or type(value).__name__ == "device" or numpy_names.is_fusable(value)
 
 
-def _equal(current: Any, seen: Any) -> bool:
+def is_unchanged(current: Any, seen: Any) -> bool:
     """For what is made anew at each read: a computed number, a bound method, a container's contents."""
     if current is seen or type(current) is not type(seen):
         return current is seen
     if isinstance(current, tuple):
         return len(current) == len(seen) and (
-            all(map(operator.is_, current, seen)) or all(map(_equal, current, seen))
+            all(map(operator.is_, current, seen)) or all(map(is_unchanged, current, seen))
         )
-    if isinstance(current, MethodType):
+    if isinstance(current, MethodType | bytes):
         return bool(current == seen)
     is_value = type(current) in _VALUES or isinstance(current, np.generic)
     return is_value and repr(current) == repr(seen)  # tells 0.0 from -0.0

@@ -496,3 +496,20 @@ def test_an_attribute_that_no_code_names_costs_no_trace():
     layer(x)
     count, settings.step = len(traces), 1
     assert layer(x).item() == 2 and len(traces) == count
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("transform", [lambda function: function, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_transformer_in_evaluation_mode(transform, is_frozen):
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 2).eval().requires_grad_(not is_frozen)
+    x, padding = torch.randn(2, 6, 8, requires_grad=True), (torch.arange(6) >= 4).expand(2, 6)
+
+    def loss(x):
+        return encoder(x, src_key_padding_mask=padding)[..., 0].sum()
+
+    value, gradient = transform(jax.value_and_grad(db.wrap(loss, "torch")))(jnp.asarray(x.detach().numpy()))
+    np.testing.assert_allclose(value, loss(x).item(), 1e-5)
+    np.testing.assert_allclose(gradient, torch.autograd.grad(loss(x), x)[0], atol=1e-5)
