@@ -25,7 +25,7 @@ def step(parameters, x, y):
 def main():
     x = jnp.linspace(-2, 2, 64)[:, None]
     y = jnp.sin(2 * x)
-    parameters = {name: jnp.array(each.numpy()) for name, each in model.state_dict().items()}
+    parameters = {name: jnp.array(each.detach().numpy()) for name, each in model.named_parameters()}
     for number in range(1001):
         parameters, value = step(parameters, x, y)
         if number % 250 == 0:

@@ -38,6 +38,7 @@ class FunctionCall(FlatCall):
         specs: Sequence[Spec],
         caller: Adapter | None,
         replaced: "FunctionCall | None" = None,
+        may_compile: bool = True,
     ) -> None:
         body = wrapped.body if isinstance(wrapped.body, Body) else None
         self._saves = bool(body and body.saves)
@@ -54,8 +55,10 @@ class FunctionCall(FlatCall):
         most = _CALLS_PER_COMPILE * _FREE_COMPILES
         self.credit: int = most if replaced is None else min(replaced.credit, most) - _CALLS_PER_COMPILE
         self.is_stopgap = self.flat.compiles and self.credit < 0
-        self.flat.compiles &= not (self.is_stopgap or structure.has_objects)  # objects may change unseen
-        self.flat.compiles = self.flat.compiles and self.flat.may_compile(wrapped.function)
+        # Objects may change unseen.
+        self.flat.compiles &= may_compile and not (self.is_stopgap or structure.has_objects)
+        self.is_unfit = self.flat.compiles and not self.flat.may_compile(wrapped.function)
+        self.flat.compiles &= not self.is_unfit
         if body and body.result:
             promise, self._saved_specs = body.promise(structure, specs)
             self._forward.promise = promise
@@ -190,7 +193,8 @@ def bound(
         known.credit += 1
         if known.is_current():
             return known  # type: ignore[no-any-return]
-    call = FunctionCall(wrapped.twin, structure, given, caller, known)
+    was_untraceable = known is None and key in calls and not wrapped.result
+    call = FunctionCall(wrapped.twin, structure, given, caller, known, not was_untraceable)
     if call.is_stopgap:
         return call
 
@@ -204,8 +208,7 @@ def bound(
         keep()
     else:
         call.on_trace = keep
-    was_untraceable = known is None and key in calls and not wrapped.result
-    if call.flat.compiles and not was_untraceable and not call.trace() and not wrapped.result:
+    if (call.is_unfit or (call.flat.compiles and not call.trace())) and not wrapped.result:
         keep(None)
     return call
 

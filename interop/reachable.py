@@ -17,7 +17,7 @@ import sys
 import threading
 import weakref
 from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Iterable, Iterator, Mapping, MappingView
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
 from types import (
     BuiltinMethodType,
     FunctionType,
@@ -37,9 +37,12 @@ from dlbridge.kernels.frontend.captures import Captures, contents, is_unchanged
 from dlbridge.kernels.runtime.plan import Read
 
 _LARGE, _LARGE_BYTES = 1000, 1 << 20  # more would take long to compare at each call
+_MOST_READS = 50_000  # properties can make new objects without end
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 _PYTHONS_AND_OURS = frozenset(("dlbridge", *sys.stdlib_module_names))
 _STREAMS = (np.random.Generator, np.random.RandomState, random.Random, Iterator)
+_STREAM_CLASSES = frozenset(("DataLoader", "DatasetV2", "Distribution", "Generator", "Queue", "SimpleQueue"))
+_IMMUTABLE_CLASSES = frozenset(("ArrayImpl", "PRNGKeyArray", "PyTreeDef"))
 _COLLECTIONS = (dict, list, set, deque, ChainMap, UserDict, UserList, MappingProxyType, MappingView)
 _NAMESPACES = (SimpleNamespace, argparse.Namespace, threading.local)
 _CACHED_FUNCTION = type(functools.cache(id))
@@ -54,23 +57,35 @@ class Reachable(Captures):
     """Of a function of the package `library`. The code of that package, and Python's own, is not followed."""
 
     def __init__(self, *roots: object, library: str) -> None:
-        self._unfollowed = {library, *sys.stdlib_module_names}
+        self._unfollowed = {library, *_PYTHONS_AND_OURS}
         self._objects: list[tuple[object, set[str]]] = []  # each with the attributes that are not yet read
         self._members: dict[type, set[str]] = {}  # likewise for classes
         self._listed = 0  # how many of the objects are watched for new attributes
         self._names: set[str] = set()
         self._reflects = False
+        self._appended_to: list[tuple[list[Any], int]] = []  # each with its length
+        self._installed: list[object] = []  # other packages' objects, which are read last
+        self._own_reads: int | None = None  # how many reads came before theirs
         super().__init__(*roots)
 
     @property
-    def reads_a_stream(self) -> bool:
-        """Whether it names a random generator or an iterator, or a method of one."""
-        return any(isinstance(_owner(seen), _STREAMS) for *_, seen in self.followed)
+    def can_be_fixed(self) -> bool:
+        """Not if it names a random generator, an iterator or the like, or if there is too much to watch."""
+        return len(self.followed) <= _MOST_READS and not any(
+            _is_stream(type(_owner(each))) for _, owner, _, seen in self.followed for each in (owner, seen)
+        )
+
+    def take_back_appended(self, is_unwanted: Callable[[Any], bool]) -> bool:
+        """Whether any list has had such an item appended since. It loses all of its new items."""
+        spoiled = [(items, length) for items, length in self._appended_to if is_unwanted(items[length:])]
+        for items, length in spoiled:
+            del items[length:]
+        return bool(spoiled)
 
     def changes(self) -> list[tuple[Read, Any]]:
-        """Each read that no longer holds, with what it gives now."""
+        """Each read of the program's own state that no longer holds, with what it gives now."""
         found = []
-        for each in self.followed:
+        for each in self.followed[: self._own_reads]:
             read, owner, key, seen = each
             with contextlib.suppress(Exception):  # deleted since
                 if not is_unchanged(current := read(owner, key), seen):
@@ -84,6 +99,8 @@ class Reachable(Captures):
 
     def _watch(self, value: Any) -> None:
         kind = type(value)
+        if len(self.followed) > _MOST_READS:
+            return
         if issubclass(kind, _COLLECTIONS) or value is os.environ:
             items = self._read(contents, value) or ()
             self._pending += items if len(items) <= _LARGE * (1 + issubclass(kind, Mapping)) else ()
@@ -100,7 +117,7 @@ class Reachable(Captures):
         if issubclass(kind, type):
             self._watch_class(value, may_construct=True)
         elif kind is np.ndarray:
-            if value.nbytes <= _LARGE_BYTES and not value.dtype.hasobject:
+            if _is_small_array(value):
                 self._read(_bytes, value)
         elif hasattr(kind, "__torch_function__") and hasattr(kind, "_version"):
             self._read(getattr, value, "_version")
@@ -117,10 +134,18 @@ class Reachable(Captures):
         elif kind is _CACHED_FUNCTION:  # its cache is not ours to watch, but the objects in it are
             held = (each.values() if type(each) is dict else [each] for each in gc.get_referents(value))
             self._pending += [each for group in held for each in group if not isinstance(each, _COLLECTIONS)]
-        elif callable(value):  # a wrapper, such as a custom_vjp with its rules
+        else:
+            self._watch_installed(value)
+
+    def _watch_installed(self, value: Any) -> None:
+        kind = type(value)
+        if callable(value):  # a wrapper, such as a custom_vjp with its rules
             self._reflects |= kind.__name__ in _REFLECTION
             own = vars(value) if kind.__dictoffset__ else {}
             self._pending += [self._read(getattr, value, name) for name in own if _is_code(own[name])]
+        is_followed = str(kind.__module__).partition(".")[0] not in self._unfollowed
+        if is_followed and kind.__name__ not in _IMMUTABLE_CLASSES:
+            self._installed.append(value)
 
     def _watch_class(self, kind: type, may_construct: bool) -> None:
         """Python calls the special methods, which no code names."""
@@ -135,6 +160,14 @@ class Reachable(Captures):
     def _read_members(self, kind: type, names: Iterable[str]) -> None:
         self._pending += [_function_in(self._read(_member, kind, name)) for name in sorted(names)]
 
+    def _watch_appending(self, items: list[Any]) -> None:
+        self._appended_to.append((items, len(items)))
+
+    def _is_watched_whole(self, value: object) -> bool:
+        """A transpose or a method is a new object at each read, and would seem to have changed."""
+        is_immutable = type(value).__name__ in _IMMUTABLE_CLASSES
+        return is_immutable or _is_small_array(value) or super()._is_watched_whole(value)
+
     def _has_more(self) -> bool:
         """An object that is passed whole may reach any code seen so far."""
         for kind, unread in self._members.items():
@@ -148,7 +181,19 @@ class Reachable(Captures):
             for value, _ in self._objects[self._listed :]:
                 self._read(_attribute_names, value)
             self._listed = len(self._objects)
+        if self._installed and not self._pending:
+            self._read_installed()
         return bool(self._pending)
+
+    def _read_installed(self) -> None:
+        """But for a package's own globals, in which it counts calls and the like."""
+        self._own_reads = self._own_reads or len(self.followed)
+        variables: list[Any] = [each for each in self.followed if each[0] is dict.get]
+        skipped = {id(seen) for _, names, _, seen in variables if not _is_the_programs(names.get("__name__"))}
+        for value in self._installed:
+            for name in () if id(value) in skipped else _stored_names(value):
+                self._pending.append(self._read(object.__getattribute__, value, name))
+        self._installed.clear()
 
     def _watch_code(self, callee: Any) -> None:
         function = callee.__func__ if type(callee) is MethodType else callee
@@ -197,6 +242,27 @@ def _plain_attributes(value: object) -> set[str]:
 def _attribute_names(value: object, _: object) -> tuple[str, ...]:
     has_own = type(value).__dictoffset__ or type(value) is threading.local
     return tuple(vars(value)) if has_own else ()
+
+
+def _stored_names(value: object) -> list[str]:
+    slots = (
+        name
+        for base in type(value).__mro__
+        if "__slots__" in vars(base)
+        for name, each in vars(base).items()
+        if type(each) is MemberDescriptorType
+    )
+    return [*_attribute_names(value, None), *slots]
+
+
+def _is_stream(kind: type) -> bool:
+    """The classes are known by name, as their packages may not be loaded."""
+    named = (base for base in kind.__mro__ if base.__name__ in _STREAM_CLASSES)
+    return issubclass(kind, _STREAMS) or any(not _is_the_programs(base.__module__) for base in named)
+
+
+def _is_small_array(value: object) -> bool:
+    return type(value) is np.ndarray and value.nbytes <= _LARGE_BYTES and not value.dtype.hasobject
 
 
 def _bytes(array: NDArray[Any], _: object) -> bytes:

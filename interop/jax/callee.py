@@ -1,7 +1,9 @@
 """A wrapped JAX function, jitted once for its shapes, and its gradient from jax.vjp."""
 
+import ctypes
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,7 +34,7 @@ class JaxFunction(FlatFunction):
 
     def may_compile(self, source: object) -> bool:
         """Two traces could agree by chance on a branch that is drawn at random."""
-        return not Reachable(source, library="jax").reads_a_stream
+        return Reachable(source, library="jax").can_be_fixed
 
     def trace(self, source: object) -> None:
         jitted = jax.jit(self.function)
@@ -44,8 +46,11 @@ class JaxFunction(FlatFunction):
         ]
         state, keeps_changes = Reachable(source, library="jax"), False
         try:
+            drawn = _torchs_random_state()
             closed = jitted.trace(*shapes).jaxpr
-            if any(_holds_a_tracer(value) for _, value in state.changes()):
+            self.compiles &= _torchs_random_state() == drawn
+            changed = [value for _, value in state.changes()]
+            if state.take_back_appended(_holds_a_tracer) or any(map(_holds_a_tracer, changed)):
                 raise TypeError("it stores a value that it computes, such as a random key")
             # What only a first call changes is a cache.
             settled = Reachable(source, library="jax")
@@ -54,6 +59,7 @@ class JaxFunction(FlatFunction):
             )
         finally:
             if not keeps_changes:
+                state.take_back_appended(_holds_a_tracer)
                 state.put_back()
         self._jaxpr = closed.jaxpr
         if self.compiles:
@@ -121,6 +127,9 @@ class JaxFunction(FlatFunction):
 
     @functools.cached_property
     def _is_costly(self) -> bool:
+        """To run again. That would also repeat any side effect."""
+        if self._jaxpr.effects:
+            return True
         pending = [self._jaxpr]
         while pending:
             for equation in pending.pop().eqns:
@@ -128,6 +137,14 @@ class JaxFunction(FlatFunction):
                     return True
                 pending += (each for each in equation.params.values() if hasattr(each, "eqns"))
         return False
+
+
+def _torchs_random_state() -> bytes:
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return b""
+    state = torch.get_rng_state()
+    return ctypes.string_at(state.data_ptr(), state.nbytes)  # with no op, which a tracer of torch's would see
 
 
 def _constants(closed: Any) -> list[Any]:

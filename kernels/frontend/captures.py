@@ -57,8 +57,11 @@ class Captures:
         self._pending, self._searches_left = deque(roots), _SEARCHED_IN_DOUBT
         visited = {}
         while self._pending or self._has_more():
-            if id(value := self._pending.popleft()) not in visited:
-                visited[id(value)] = value
+            value = self._pending.popleft()
+            # Each read of a method makes a new object, and a method may name itself.
+            key = (id(value.__func__), id(value.__self__)) if type(value) is MethodType else id(value)
+            if key not in visited:
+                visited[key] = value
                 self._watch(value)
 
     def spell_dtype(self, dtype: DType) -> object:
@@ -139,6 +142,12 @@ class Captures:
     def _watch_object(self, value: Any) -> None:
         """One that leaves doubt, however far it is followed."""
 
+    def _watch_appending(self, items: list[Any]) -> None:
+        """That reads nothing."""
+
+    def _is_watched_whole(self, value: object) -> bool:
+        return type(value) in (*_VALUES, *_CONTAINERS, tuple, frozenset)
+
     def _has_more(self) -> bool:
         """Whether anything is pending, once all that was has been watched."""
         return False
@@ -181,8 +190,8 @@ class Captures:
         """Watch value.a.b, which is all that this expression can read of `value`."""
         for attribute in attributes:
             if type(value) is list and attribute == "append":
-                return
-            if type(value) in (*_VALUES, *_CONTAINERS, tuple, frozenset):
+                return self._watch_appending(value)
+            if self._is_watched_whole(value):
                 break
             if type(value) is ModuleType and vars(value).get(attribute) is not None:
                 value = self._read(dict.get, vars(value), attribute)

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import operator
 import os
+import queue
 import sys
 import threading
 import types
@@ -194,6 +195,66 @@ def test_what_only_a_constructor_names_costs_no_trace():
     layer(x)
     trainer.step += 1
     assert [call.is_current() for call in layer.calls.values()] == [True]
+
+
+def steps(function, count):
+    layer, x = db.wrap(function, "jax"), torch.ones((), requires_grad=True)
+    results = [layer(x) for _ in range(count)]
+    torch.autograd.backward(results)
+    return [each.item() for each in results]
+
+
+def test_state_inside_a_packages_object():
+    norm = torch.nn.Sequential(torch.nn.LayerNorm(1))
+
+    def scale(x, layers):
+        return x * layers[0].eps
+
+    check(lambda x: scale(x, norm), functools.partial(setattr, norm[0], "eps"))
+
+
+def test_a_method_that_calls_itself():
+    class Power:
+        def of(self, x, exponent=3):
+            return self.of(x, exponent - 1) * x * self.factor if exponent else 1.0
+
+    power = Power()
+    check(power.of, functools.partial(setattr, power, "factor"))
+
+
+def test_objects_without_end():
+    class Chain:
+        following = property(lambda self: Chain())
+
+        def scale(self, x, count):
+            return self.following.scale(x * 2, count - 1) if count else x
+
+    chain = Chain()
+    assert steps(lambda x: chain.scale(x, 3), 2) == [8, 8]
+
+
+def test_a_transpose_or_a_tree_is_no_change():
+    weights, table, tree = jnp.ones((2, 3)), np.ones((2, 3), "float32"), jax.tree.structure([0])
+    check(lambda x: tree.unflatten([x])[0] * (weights.T + table.T).sum(), table.fill)
+
+
+def test_draws_that_start_alike_are_not_frozen():
+    waiting, loader = queue.Queue(), torch.utils.data.DataLoader(torch.arange(2.0), shuffle=True)
+    for each in (1, 1, 1, 2):
+        waiting.put(each)
+    assert steps(lambda x: x * waiting.get_nowait(), 4) == [1, 1, 1, 2]
+    for seed in range(4):
+        torch.manual_seed(seed)
+        assert set(steps(lambda x: x * next(iter(loader)).item(), 20)) == {0, 1}
+        assert set(steps(lambda x: x * torch.randint(2, ()).item(), 20)) == {0, 1}
+
+
+def test_a_history_gets_one_value_for_each_step():
+    appended, called_back = [], []
+    steps(lambda x: appended.append(jax.lax.stop_gradient(x)) or x * x, 3)
+    steps(lambda x: jax.debug.callback(called_back.append, x) or x * x, 3)
+    jax.effects_barrier()
+    assert list(map(float, appended)) == list(map(float, called_back)) == [1, 1, 1]
 
 
 def test_a_value_that_keeps_changing_is_seldom_compiled():
