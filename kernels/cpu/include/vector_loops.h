@@ -39,14 +39,15 @@ REMAINDER(uint8, float32) REMAINDER(uint16, float32) REMAINDER(uint32, float64)
 
 // AVX2 cannot shift narrow lanes each by its own count, so there is a step for each bit of the count.
 #define SHIFT(name, T, operator, beyond)                                                                       \
-    BROADCASTING(name##_##T, T, ({                                                                             \
+    BROADCASTING(name, T, ({                                                                                   \
         T x = b & 1 ? (T)(a operator 1) : a;                                                                   \
         x = b & 2 ? (T)(x operator 2) : x, x = b & 4 ? (T)(x operator 4) : x;                                  \
         x = sizeof(T) == 2 && b & 8 ? (T)(x operator 8) : x;                                                   \
         b & (T)-(8 * sizeof(T)) ? (T)(beyond) : x;                                                             \
     }))
-#define SHIFTS(T) SHIFT(left_shift, T, <<, 0) SHIFT(right_shift, T, >>, -(a < 0))
-SHIFTS(int8) SHIFTS(uint8) SHIFTS(int16) SHIFTS(uint16)
+// C may not shift a negative number to the left.
+#define SHIFTS(T, U) SHIFT(left_shift_##T, U, <<, 0) SHIFT(right_shift_##T, T, >>, -(a < 0))
+SHIFTS(int8, uint8) SHIFTS(uint8, uint8) SHIFTS(int16, uint16) SHIFTS(uint16, uint16)
 
 // With one exponent for all, each of its bits is a pass over a piece. U is unsigned, and W no narrower than int.
 #define POWER(T, U, W, general)                                                                                \
