@@ -71,6 +71,7 @@ static const REAL COS_float64[] = {
 // ln(2) in two parts, the first so short that its product with an exponent is exact.
 #define LN2_HIGH BY_TYPE(0x1.62e4p-1, 0x1.62e42feep-1)
 #define LN2_LOW BY_TYPE(1.4286068203094172e-06, 1.9082149292705877e-10)
+#define EXP_UNDERFLOWS BY_TYPE(-104, -746)  // below this, exp(x) is 0
 
 // exp(x) is (1 + result) * 2^power.
 INLINE REAL FOR_REAL(split_exp)(REAL x, WORD *power) {
@@ -84,7 +85,7 @@ INLINE REAL FOR_REAL(two_to)(WORD power) { return AS_REAL((power + EXPONENT_BIAS
 
 INLINE REAL FOR_REAL(exp)(REAL x) {
     // Some processors are slow to underflow, and masks put -infinity here all the time.
-    const REAL lowest = BY_TYPE(-104, -746), highest = BY_TYPE(89, 710);
+    const REAL lowest = EXP_UNDERFLOWS, highest = BY_TYPE(89, 710);
     WORD power;
     const REAL near_one = 1 + FOR_REAL(split_exp)(x > highest ? highest : x, &power);
     const WORD half = power >> 1;  // in two factors, as 2^power itself may be out of range
@@ -225,10 +226,17 @@ INLINE REAL FOR_REAL(floor_divide)(REAL a, REAL b) {
 
 INLINE REAL FOR_REAL(remainder)(REAL a, REAL b) { return copysign(fma(-FOR_REAL(floor_divide)(a, b), b, a), b); }
 
+// exp(-x) for x >= 0, which cannot overflow and so takes fewer steps.
+INLINE REAL FOR_REAL(decay)(REAL x) {
+    WORD power;
+    const REAL near_one = 1 + FOR_REAL(split_exp)(-x, &power);
+    return (-x < EXP_UNDERFLOWS ? 0 : near_one * FOR_REAL(two_to)(power + 64)) * K(0x1p-64);
+}
+
 // For z >= 0. The caller may know its square more exactly.
 INLINE REAL FOR_REAL(erfc)(REAL z, REAL square) {
     const REAL t = 1 / (3 + z);
-    return t * POLYNOMIAL(ERFC, 6 * t - 1) * FOR_REAL(exp)(-square);
+    return t * POLYNOMIAL(ERFC, 6 * t - 1) * FOR_REAL(decay)(square);
 }
 
 INLINE REAL FOR_REAL(erf)(REAL x) {
