@@ -403,3 +403,14 @@ def test_integer_folds_wrap_around(call, name, dtype):
     for length in (32, 33, 63, 64, 131, 300):
         rows = x[:, :length]
         np.testing.assert_array_equal(call(getattr(db, name), rows, axis=1), getattr(np, name)(rows, 1))
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+@pytest.mark.parametrize("exponent", [2, 3, 4])
+def test_whole_powers_of_complex_numbers(call, dtype, exponent):
+    re, im = np.random.default_rng(0).normal(size=(2, 1003))
+    x = (re + 1j * im).astype(dtype)
+    expected = x.astype(np.clongdouble) ** exponent
+    errors = abs(call(lambda x: x**exponent, x) - expected) / abs(expected)
+    assert errors.max() <= 4 * np.finfo(dtype).eps
+    assert not call(lambda x: x**2, (re + 1j * re).astype(dtype)).real.any()
