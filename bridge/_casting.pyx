@@ -1,3 +1,4 @@
+# distutils: extra_compile_args = -fpeel-loops
 """The `dtype=` of a conversion: which dtype each array gets, and a cast that no integer overflows."""
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
@@ -23,7 +24,7 @@ cdef extern from * nogil:
 cdef enum:
     AHEAD = 512  # elements; the processor's own prefetching stops at each page
     CHUNK = 1 << 16  # elements
-    RUN = 16  # a fixed count lets the compiler vectorise
+    RUN = 16  # a fixed count lets the compiler vectorise, and with -fpeel-loops unroll
 
 cdef object ops = registry.ops, assign = None
 cdef list listeners = tracing.listeners
