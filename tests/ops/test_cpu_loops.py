@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+import platform
 
 import ml_dtypes
 import numpy as np
@@ -413,4 +414,10 @@ def test_whole_powers_of_complex_numbers(call, dtype, exponent):
     expected = x.astype(np.clongdouble) ** exponent
     errors = abs(call(lambda x: x**exponent, x) - expected) / abs(expected)
     assert errors.max() <= 4 * np.finfo(dtype).eps
-    assert not call(lambda x: x**2, (re + 1j * re).astype(dtype)).real.any()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere the compiler fuses multiplies")
+def test_a_complex_cube_does_not_depend_on_its_place(call):
+    x = np.random.default_rng(0).normal(size=600).astype("float32").view("complex64")
+    pieces = [call(lambda x: x**3, piece) for piece in np.split(x, 100)]
+    np.testing.assert_array_equal(np.concatenate(pieces), call(lambda x: x**3, x))

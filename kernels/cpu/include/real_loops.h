@@ -112,22 +112,6 @@ BROADCASTING_LOOP(FOR_REAL(power)) {
     }
 }
 
-// A power of re + im i, whose square is a + b i. A fused re² - im² would not be 0 for equal parts.
-#define FROM_SQUARE(real_part, imaginary_part)                                                                 \
-    EVERY(i, count) {                                                                                          \
-        const REAL re = x[2 * i], im = x[2 * i + 1], a = (re - im) * (re + im), b = 2 * (re * im);             \
-        out[2 * i] = real_part, out[2 * i + 1] = imaginary_part;                                               \
-    }
-BROADCASTING_LOOP(JOIN(power, COMPLEX)) {
-    const COMPLEX exponent = steps[1] ? 0 : *(COMPLEX *)arguments[1];
-    const REAL *x = (REAL *)arguments[0];
-    REAL *out = (REAL *)arguments[2];
-    const intptr_t count = counts[0];
-    if (exponent == 2) FROM_SQUARE(a, b)
-    else if (exponent == 3) FROM_SQUARE(re * a - im * b, re * b + im * a)
-    else CALL_NUMPY(arguments, counts);
-}
-
 EACH(JOIN(negative, COMPLEX), REAL, REAL, (out[2 * i] = -x[2 * i], out[2 * i + 1] = -x[2 * i + 1]))
 // Smith's method, as in NumPy: the smaller part is divided by the larger, so no square overflows.
 EACH(JOIN(reciprocal, COMPLEX), REAL, REAL, ({

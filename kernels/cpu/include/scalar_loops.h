@@ -14,6 +14,18 @@ INLINE uint64 signed_power(int64 base, int64 exponent) {
     return unsigned_power(base, exponent);
 }
 
+// A power of re + im i, whose square is a + b i. Fused multiplies would make its last bits depend on its place.
+#define FROM_SQUARE(T, real_part, imaginary_part)                                                              \
+    {                                                                                                          \
+        const T *x = (T *)arguments[0];                                                                        \
+        T *out = (T *)arguments[2];                                                                            \
+        const intptr_t count = counts[0];                                                                      \
+        EVERY(i, count) {                                                                                      \
+            const T re = x[2 * i], im = x[2 * i + 1], a = re * re - im * im, b = 2 * (re * im);                \
+            out[2 * i] = real_part, out[2 * i + 1] = imaginary_part;                                           \
+        }                                                                                                      \
+    }
+
 // NumPy's log1p adds 1 first, which loses a small argument, and its expm1 is NaN for some infinite ones.
 #define COMPLEX_LOOPS(C, T)                                                                                    \
     INLINE C expm1_of_##C(T x, T y) {                                                                          \
@@ -23,6 +35,12 @@ INLINE uint64 signed_power(int64 base, int64 exponent) {
     INLINE C log1p_of_##C(T x, T y) {                                                                          \
         const T size = x * x + y * y < 0.25f ? log1p(x * (2 + x) + y * y) / 2 : log(hypot(1 + x, y));          \
         return __builtin_complex(size, atan2(y, 1 + x));                                                       \
+    }                                                                                                          \
+    BROADCASTING_LOOP(power_##C) {                                                                             \
+        const C exponent = steps[1] ? 0 : *(C *)arguments[1];                                                  \
+        if (exponent == 2) FROM_SQUARE(T, a, b)                                                                \
+        else if (exponent == 3) FROM_SQUARE(T, re * a - im * b, re * b + im * a)                               \
+        else CALL_NUMPY(arguments, counts);                                                                    \
     }                                                                                                          \
     UNARY(expm1_##C, C, C, expm1_of_##C(creal(a), cimag(a)))                                                   \
     UNARY(log1p_##C, C, C, log1p_of_##C(creal(a), cimag(a)))
