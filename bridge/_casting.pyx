@@ -1,15 +1,15 @@
-# distutils: extra_compile_args = -fpeel-loops
+# distutils: extra_compile_args = -fopenmp-simd -fpeel-loops
 """The `dtype=` of a conversion: which dtype each array gets, and a cast that no integer overflows."""
 
-from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport int64_t, uint8_t, uintptr_t
 from dlbridge._copying cimport choose_strides, empty_as
 from dlbridge._device cimport on_cuda, on_host
 from dlbridge._dtype cimport DType, as_dtype
 from dlbridge._layout cimport MAX_NDIM
 from dlbridge._lookup cimport read_operand
 from dlbridge._tensor cimport Source, Tensor, byte_count, summary
-from dlbridge._threads cimport MAX_WORKERS, parallel_for, workers_for
-from dlbridge.dlpack cimport DLDevice, kDLCPU, kDLCUDA, kDLInt, kDLUInt
+from dlbridge._threads cimport parallel_for, workers_for
+from dlbridge.dlpack cimport DLDataType, DLDevice, kDLCPU, kDLCUDA, kDLFloat, kDLInt, kDLUInt
 from dlbridge.gpu._streams cimport Stream
 
 from collections.abc import Mapping
@@ -18,13 +18,13 @@ from dlbridge import registry, tracing
 from dlbridge._dtype import KINDS
 from dlbridge.errors import UnfitValueError
 
-cdef extern from * nogil:
-    void prefetch "__builtin_prefetch"(const void* address)
+cdef extern from "narrowing.h" nogil:
+    bint narrow(const void* source, void* target, int64_t count, bint streams, uint8_t code)
 
 cdef enum:
-    AHEAD = 512  # elements; the processor's own prefetching stops at each page
-    CHUNK = 1 << 16  # elements
-    RUN = 16  # a fixed count lets the compiler vectorise, and with -fpeel-loops unroll
+    CHUNK = 1 << 14  # elements
+    CHUNKS_PER_THREAD = 4
+    STREAMED_FROM = 2_000_000  # elements; with its source, such a result would not stay in the cache for its reader
 
 cdef object ops = registry.ops, assign = None
 cdef list listeners = tracing.listeners
@@ -84,51 +84,35 @@ cdef int check_fit(Tensor tensor, DType dtype) except -1:
 
 
 cdef struct Narrowing:
-    const uint64_t* source
-    uint32_t* target
+    const char* source
+    char* target
     int64_t size
-    uint64_t bias  # brings the values that fit to between 0 and 2**32
-    uint64_t bits_seen[MAX_WORKERS]
-
-
-cdef inline uint64_t narrow_run(const uint64_t* source, uint32_t* target, int count, uint64_t bias) noexcept nogil:
-    cdef uint64_t seen = 0
-    cdef int position
-    for position in range(count):
-        seen |= source[position] + bias
-        target[position] = <uint32_t>source[position]
-    return seen
+    uint8_t code
+    bint overflows
 
 
 cdef void narrow_chunk(void* job, int64_t chunk, int worker) noexcept nogil:
     cdef Narrowing* work = <Narrowing*>job
-    cdef int64_t start = chunk * CHUNK, end = min(start + CHUNK, work.size)
-    cdef uint64_t seen = 0
-    while start + RUN <= end:
-        prefetch(work.source + start + AHEAD)
-        prefetch(work.source + start + AHEAD + RUN // 2)
-        seen |= narrow_run(work.source + start, work.target + start, RUN, work.bias)
-        start += RUN
-    work.bits_seen[worker] |= seen | narrow_run(work.source + start, work.target + start, end - start, work.bias)
+    cdef int64_t start = chunk * CHUNK, count = min(work.size - start, <int64_t>CHUNK)
+    if not narrow(work.source + 8 * start, work.target + 4 * start, count, work.size >= STREAMED_FROM, work.code):
+        work.overflows = True
 
 
 cdef bint narrowed_in_one_pass(Tensor tensor, Tensor copy) except -1:
-    """Copy 64-bit integers into 32-bit ones of the same dense layout. False if some do not fit."""
-    cdef Narrowing work
-    cdef int64_t chunks = (tensor.extent.size + CHUNK - 1) // CHUNK
-    cdef int worker, workers = workers_for(chunks // 2)
-    work.source, work.target, work.size = <uint64_t*>tensor.dl.data, <uint32_t*>copy.dl.data, tensor.extent.size
-    work.bias = <uint64_t>(copy.dtype.dl.code == kDLInt) << 31
-    for worker in range(workers):
-        work.bits_seen[worker] = 0
+    """For host tensors of the same dense layout. False if that is not the cast, or if some integers do not fit."""
+    cdef DLDataType wider = tensor.dtype.dl, narrower = copy.dtype.dl
+    cdef Narrowing work = Narrowing(<char*>tensor.dl.data, <char*>copy.dl.data, tensor.extent.size, wider.code, False)
+    if not (
+        work.code == narrower.code and work.code in (kDLInt, kDLUInt, kDLFloat) and <uintptr_t>work.source % 8 == 0
+        and wider.bits == 64 and narrower.bits == 32 and wider.lanes == narrower.lanes == 1
+    ):
+        return False
+    cdef int64_t chunks = (work.size + CHUNK - 1) // CHUNK
     if chunks == 1:
         narrow_chunk(&work, 0, 0)
     else:
-        parallel_for(narrow_chunk, &work, chunks, workers)
-    for worker in range(workers):
-        if work.bits_seen[worker] >> 32:
-            return False
-    return True
+        parallel_for(narrow_chunk, &work, chunks, workers_for(chunks // CHUNKS_PER_THREAD))
+    return not work.overflows
 
 
 cdef Tensor cast(Tensor tensor, DType dtype, bint row_major, Source allocator, Stream stream):
@@ -141,10 +125,7 @@ cdef Tensor cast(Tensor tensor, DType dtype, bint row_major, Source allocator, S
     cdef bint reorders = choose_strides(tensor, "C" if row_major else None, strides)
     cdef DLDevice place = DLDevice(kDLCPU, 0) if host else DLDevice(kDLCUDA, tensor.dl.device.device_id)
     cdef Tensor copy = empty_as(tensor, dtype, strides, place, allocator, stream)
-    if not (
-        host and is_integer(dtype) and not reorders and tensor.extent.size and NARROWER.get(tensor.dtype.name) is dtype
-        and <uintptr_t>tensor.dl.data % 8 == 0 and narrowed_in_one_pass(tensor, copy)
-    ):
+    if not (host and not reorders and tensor.extent.size and narrowed_in_one_pass(tensor, copy)):
         if is_integer(dtype) and tensor.extent.size:
             check_fit(tensor, dtype)
         assign = assign or ops.assign
