@@ -1,3 +1,4 @@
+# distutils: extra_compile_args = -fopenmp-simd -fpeel-loops
 """The one copy between host arrays: simplify the axes, choose an inner loop, and share out its tiles."""
 
 from libc.stdint cimport int64_t
@@ -8,9 +9,10 @@ from dlbridge._layout cimport MAX_NDIM
 from dlbridge._tensor cimport Tensor, ranges_overlap, summary
 from dlbridge._threads cimport parallel_for, workers_for
 
-cdef extern from "copy_tiles.h" nogil:
+cdef extern from "planes.h" nogil:
     enum:
         VECTOR
+        CACHE_LINE
         TILE_BYTES
     ctypedef struct Axis:
         int64_t length
@@ -27,6 +29,8 @@ cdef extern from "copy_tiles.h" nogil:
     void gather_tile(const Tiling*, char*, const char*, int64_t, int64_t)
     void transpose_tile(const Tiling*, char*, const char*, int64_t, int64_t)
     void shuffle_tile(const Tiling*, char*, const char*, int64_t, int64_t)
+    ctypedef void (*MoveTile)(const Tiling*, char*, const char*, int64_t, int64_t) noexcept
+    MoveTile planes_tile()  # NULL if the processor lacks the instructions
 
 cdef enum:
     CHUNK_BYTES = 128 << 10  # a copy of less keeps the GIL
@@ -40,7 +44,7 @@ ctypedef struct Copy:
     int ndim
     Axis axes[MAX_NDIM + 2]  # outermost first; once planned, the last two count tiles
     Tiling tiling
-    void (*move_tile)(const Tiling*, char*, const char*, int64_t, int64_t) noexcept nogil
+    MoveTile move_tile
     int64_t tile_rows
     int64_t tile_columns
     int64_t tiles
@@ -124,6 +128,25 @@ cdef bint can_transpose(Copy* copy, Axis column) noexcept nogil:
     )
 
 
+cdef bint take_channels(Copy* copy, Axis* column) noexcept nogil:
+    """If one side has pixels of 2 to 4 channels and the other planes, make the pixels the column."""
+    cdef int64_t item = copy.tiling.item
+    cdef int crossing = crossing_axis(copy, column[0])
+    if crossing < 0 or not is_row_of_words(column[0], item) or copy.axes[crossing].source != item:
+        return False
+    cdef bint splits = column.length > 4
+    cdef Axis pixel = column[0] if splits else copy.axes[crossing]
+    cdef Axis channel = copy.axes[crossing] if splits else column[0]
+    if not (
+        channel.length <= 4 and (pixel.source if splits else pixel.target) == channel.length * item
+        and pixel.length * item >= CACHE_LINE and planes_tile()
+    ):
+        return False
+    take_axis(copy, crossing)
+    copy.tiling.channel, column[0] = channel, pixel
+    return True
+
+
 cdef void choose_loop(Copy* copy, int64_t nbytes) noexcept nogil:
     """Take the tile's axes out of the copy's, and choose what moves a tile and its largest size."""
     cdef Tiling* tiling = &copy.tiling
@@ -136,6 +159,8 @@ cdef void choose_loop(Copy* copy, int64_t nbytes) noexcept nogil:
         copy.move_tile = memcpy_tile
     elif column.source == 0 and is_row_of_words(column, tiling.item) and column.length * tiling.item >= VECTOR:
         copy.move_tile = fill_tile
+    elif take_channels(copy, &column):
+        copy.move_tile = planes_tile()
     elif can_transpose(copy, column):
         copy.move_tile = transpose_tile
     else:

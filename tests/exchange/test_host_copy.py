@@ -109,6 +109,18 @@ def test_images_of_every_width_and_depth(view):
                 check(*laid_out(source.shape, dtype, rng, 0), source)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:5])
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_pixels_and_planes_whose_last_tile_has_any_length(channels, dtype):
+    rng = random.Random(0)
+    tile, line = 16384 // channels // np.dtype(dtype).itemsize, 64 // np.dtype(dtype).itemsize
+    for count in (line - 1, line, line + 1, tile, tile + 1, tile + line - 1, tile + line, 9 * tile + 70):
+        pixels = laid_out((3, count, channels), dtype, rng, 0)[0].transpose(0, 2, 1)
+        check(*laid_out(pixels.shape, dtype, rng, 0), pixels[::-1])
+        planes = laid_out((3, channels, count), dtype, rng, 0)[0].transpose(0, 2, 1)
+        check(*laid_out(planes.shape, dtype, rng, 0), planes[..., ::-1])
+
+
 @pytest.mark.parametrize("lanes", [3, 5, 9, 33, 300, 5000])
 def test_items_of_any_size(lanes):
     values = NOISE[: 35 * lanes * 8].reshape(5, 7, lanes * 8)
