@@ -35,10 +35,14 @@ cdef object parse_dtypes(object dtype):
     """A DType, or a dict of them by the name or kind of dtype that each replaces."""
     if type(dtype) is str or not (type(dtype) is dict or isinstance(dtype, Mapping)):
         return as_dtype(dtype)
-    return {
-        key if type(key) is str and key in KINDS else as_dtype(key).name: as_dtype(value)
-        for key, value in dtype.items()
-    }
+    return {parse_key(key): as_dtype(value) for key, value in dtype.items()}
+
+
+cdef str parse_key(object key):
+    try:
+        return key if type(key) is str and key in KINDS else as_dtype(key).name
+    except TypeError:
+        raise TypeError(f"{key!r} is neither a dtype nor one of the kinds {', '.join(map(repr, KINDS))}") from None
 
 
 cdef DType chosen_dtype(object dtypes, DType own):
@@ -46,10 +50,12 @@ cdef DType chosen_dtype(object dtypes, DType own):
         return <DType>dtypes
     if own.name in <dict>dtypes:
         return (<dict>dtypes)[own.name]
+    cdef tuple narrowest = None
     for key, dtype in (<dict>dtypes).items():
-        if own.kind in KINDS.get(key, ()):
-            return dtype
-    return own
+        kinds = KINDS.get(key, ())
+        if own.kind in kinds and (narrowest is None or len(kinds) < len(narrowest)):
+            chosen, narrowest = dtype, kinds
+    return own if narrowest is None else chosen
 
 
 cdef inline bint is_integer(DType dtype) noexcept:

@@ -2,7 +2,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, Unpack, overload
 
 from dlbridge._tensor import Source, Tensor
-from dlbridge._typing import Array, Conversion, Keywords, SupportsDLPack
+from dlbridge._typing import Array, Column, Conversion, Dataset, Keywords, SupportsDLPack
 
 frame_switches: list[Callable[[object], object]]
 
@@ -13,6 +13,10 @@ _Key = TypeVar("_Key")
 _Array = TypeVar("_Array", bound=Array)
 
 class _Convert(Protocol):
+    @overload
+    def __call__(self, x: object, /, *, like: Column, **keywords: Unpack[Keywords]) -> Any: ...
+    @overload
+    def __call__(self, x: Dataset, /, *, like: object, **keywords: Unpack[Keywords]) -> Any: ...
     @overload
     def __call__(self, x: Array, /, *, like: _Like, **keywords: Unpack[Keywords]) -> _Like: ...
     @overload  # for pyright, as in Conversion

@@ -183,8 +183,8 @@ cdef inline object build(Tensor tensor, Adapter target, int label):
 cdef tuple view_key(Tensor tensor, object purpose):
     """Equal for tied weights, which stay tied when they are copied."""
     return (
-        <uintptr_t>tensor.dl.data, tensor.shape, tensor.strides, tensor.dtype.name, tensor.device, tensor.source,
-        tensor.fixed_stream, purpose,
+        <uintptr_t>tensor.dl.data, tensor.shape, tensor.strides, tensor.dtype.name, tensor.device,
+        None if on_host(tensor.dl.device) else tensor.source, tensor.fixed_stream, purpose,
     )
 
 

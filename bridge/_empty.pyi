@@ -6,7 +6,8 @@ from typing import Any, Protocol, SupportsIndex, TypeAlias, TypeVar, overload
 from numpy import generic
 from numpy.typing import NDArray
 
-from dlbridge._typing import Array
+from dlbridge._tensor import Tensor
+from dlbridge._typing import Array, Column
 
 _T = TypeVar("_T")
 _T_co = TypeVar("_T_co", covariant=True)
@@ -23,6 +24,8 @@ class _Like(Protocol[_T_co]):
 def empty(shape: _Shape, *, like: NDArray[_Scalar], dtype: None = None) -> NDArray[_Scalar]: ...
 @overload
 def empty(shape: _Shape, *, like: NDArray[Any], dtype: object) -> NDArray[Any]: ...
+@overload
+def empty(shape: _Shape, *, like: Column, dtype: object = None) -> Tensor: ...
 @overload
 def empty(shape: _Shape, *, like: _Like[_T], dtype: object = None) -> _T: ...
 @overload

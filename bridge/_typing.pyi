@@ -1,5 +1,6 @@
 """What the stubs of the conversions share. There is no such module at run time."""
 
+from collections.abc import Hashable, Mapping
 from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 from typing_extensions import Buffer, CapsuleType
@@ -20,6 +21,13 @@ class _HasCudaArrayInterface(Protocol):
     @property
     def __cuda_array_interface__(self) -> Any: ...
 
+class Column(Protocol):
+    """Of pandas, polars, xarray or Arrow. What is made like one is a Tensor."""
+
+    @property
+    def to_numpy(self) -> Any: ...
+
+Dataset: TypeAlias = Mapping[Hashable, Column]  # xarray's, which has __array__ too
 Array: TypeAlias = (
     SupportsDLPack | _SupportsArray | _HasArrayInterface | _HasCudaArrayInterface | Buffer | CapsuleType
 )
@@ -38,6 +46,8 @@ _Array = TypeVar("_Array", bound=Array)
 class Conversion(Protocol[_Result]):
     """Tuples and dataclasses give Any, as no type says what becomes of their fields."""
 
+    @overload
+    def __call__(self, x: Dataset, /, **keywords: Unpack[Keywords]) -> Any: ...
     @overload
     def __call__(self, x: Array, /, **keywords: Unpack[Keywords]) -> _Result: ...
     @overload  # pyright gives Any for the next one if the values are NumPy's

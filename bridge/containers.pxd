@@ -1,5 +1,8 @@
 cdef bint is_array(object value) except -1
 cdef object with_members(object container, list items)
+cdef dict attributes(object container)
+cdef dict own_attributes(object container)
+cdef int set_attributes(object container, object like, dict values) except -1
 
 
 cdef class Visitor:

@@ -11,7 +11,7 @@ import copy
 import dataclasses
 import numbers
 import operator
-from collections import ChainMap, OrderedDict, UserDict
+from collections import ChainMap, OrderedDict, UserDict, defaultdict, deque
 from collections.abc import Callable, Mapping, MutableMapping
 from types import MappingProxyType
 from typing import Any
@@ -22,6 +22,8 @@ cdef enum:
     MAX_DEPTH = 200
 
 cdef tuple NOT_ARRAYS = (numpy.generic, bytes, numbers.Number)  # though an op would take them
+cdef tuple INHERITED_COPIES = (None, UserDict.__copy__, defaultdict.__copy__)
+cdef tuple INHERITED_SETTERS = (dict.__setitem__, OrderedDict.__setitem__, UserDict.__setitem__)
 
 
 cdef inline bint is_plain_value(object value) noexcept:
@@ -101,13 +103,32 @@ cdef object with_members(object container, list items):
         return items[:]
     if type(container) is dict:
         return dict_like(container, items)
-    if isinstance(container, tuple):
-        return tuple_like(container, items)
     if is_mapping(container):
         return mapping_like(container, items)
-    rebuilt = copy.copy(container)
-    set_members(rebuilt, container, items)
+    if isinstance(container, tuple):
+        rebuilt = tuple_like(container, items)
+    elif isinstance(container, list) and not is_safe_to_refill(container):
+        rebuilt = list.__new__(type(container))
+        list.extend(rebuilt, items)
+        set_attributes(rebuilt, container, own_attributes(container))
+    else:
+        rebuilt = copy.copy(container)
+        set_members(rebuilt, container, items)
+    cdef Py_ssize_t named = len(items) - len(container) if isinstance(container, (tuple, list)) else len(items)
+    if len(getattr(container, "__dict__", ())) > named:
+        names = attribute_names(container) if named else []
+        set_attributes(rebuilt, container, mirrors(container, [*range(len(items) - named), *names], items))
     return rebuilt
+
+
+cdef bint is_safe_to_refill(object container) except -1:
+    """A shallow copy shares its attributes, which the class's own way to store an item might change."""
+    cls = type(container)
+    if getattr(cls, "__copy__", None) not in INHERITED_COPIES:
+        return True
+    if isinstance(container, list):
+        return cls.__setitem__ is list.__setitem__ and cls.append is list.append and cls.extend is list.extend
+    return cls.__setitem__ in INHERITED_SETTERS
 
 
 cdef dict dict_like(dict container, list items):
@@ -150,11 +171,12 @@ cdef object mapping_like(object container, list items):
     plain = dict(zip(container, items))
     if type(container) in (MappingProxyType, ChainMap):
         return type(container)(plain)
-    if isinstance(container, (dict, UserDict)):
+    if isinstance(container, (dict, UserDict)) and is_safe_to_refill(container):
         with contextlib.suppress(TypeError, KeyError):  # it is frozen, or looks its attributes up as keys
             rebuilt = copy.copy(container)
             set_members(rebuilt, container, items)
-            set_attributes(rebuilt, container, mirrors(container, list(rebuilt.values())))
+            if not (isinstance(container, UserDict) and len(vars(container)) == 1):  # whose copy has its own `data`
+                set_attributes(rebuilt, container, mirrors(container, container, list(rebuilt.values())))
             return rebuilt
     with contextlib.suppress(Exception):
         rebuilt = twin(container, items)
@@ -177,19 +199,26 @@ cdef int set_attributes(object container, object like, dict values) except -1:
     return 0
 
 
-cdef dict mirrors(object mapping, list items):
-    """New values for the attributes that hold one of a mapping's members, or all of them."""
-    cdef dict state = attributes(mapping), found = {}
-    if not state or (isinstance(mapping, UserDict) and len(state) == 1):  # whose copy has its own `data`
+cdef dict own_attributes(object container):
+    return {
+        name: copy.copy(value) if isinstance(value, (list, dict, set, deque)) and value is not container else value
+        for name, value in attributes(container).items()
+    }
+
+
+cdef dict mirrors(object container, object keys, list items):
+    """New values for the attributes that hold one of the members, or all of them."""
+    cdef dict state = attributes(container), found = {}
+    if not state:
         return found
-    cdef dict old = dict(zip(mapping, members(mapping))), new = dict(zip(old, items))
-    cdef dict replaced = {id(old[key]): new[key] for key in old if not (is_plain_value(old[key]) or new[key] is None)}
+    cdef dict old = dict(zip(keys, members(container))), new = dict(zip(old, items))
+    cdef dict replaced = {id(old[key]): new[key] for key in old if not is_plain_value(old[key])}
     for name, value in state.items():
         if name in old and value is old[name]:
             found[name] = new[name]
         elif id(value) in replaced:
             found[name] = replaced[id(value)]
-        elif value is not mapping and is_store(value, old):
+        elif value is not container and is_store(value, old):
             found[name] = with_members(value, [new[key] for key in value] if is_mapping(value) else items)
     return found
 
@@ -205,7 +234,7 @@ cdef bint is_store(object value, dict held) except -1:
 
 cdef object twin(object mapping, list items):
     """One with the same state and its own store, made without its constructor or its __setitem__."""
-    cdef dict changed = mirrors(mapping, items)
+    cdef dict changed = mirrors(mapping, mapping, items)
     base = OrderedDict if isinstance(mapping, OrderedDict) else dict if isinstance(mapping, dict) else object
     if hasattr(type(mapping), "__del__") or (base is object and not changed):  # it could close what the two share
         raise TypeError("its items are kept elsewhere")
@@ -213,11 +242,9 @@ cdef object twin(object mapping, list items):
     if base is not object:
         for key, item in zip(mapping, items):
             base.__setitem__(rebuilt, key, item)
-    kept = {
-        name: copy.copy(value) if isinstance(value, (list, dict, set)) else value
-        for name, value in attributes(mapping).items()
-    }
-    set_attributes(rebuilt, mapping, kept | changed)
+    if isinstance(mapping, defaultdict):
+        changed["default_factory"] = mapping.default_factory
+    set_attributes(rebuilt, mapping, own_attributes(mapping) | changed)
     return rebuilt
 
 
@@ -300,9 +327,20 @@ cdef class Visitor:
                 originals[id(item)] if id(item) in originals else inverse.visit(item) for item in members(stand_in)
             ]
             if isinstance(container, MutableMapping):
-                container.clear()
+                make_room(container, list(stand_in))
             set_members(container, stand_in, items)
         return 0
+
+
+cdef int make_room(object mapping, list keys) except -1:
+    """Delete what keeps it from getting these keys in this order. A subclass may not know of a `clear`."""
+    cdef Py_ssize_t kept = 0
+    for key in list(mapping):
+        if kept < len(keys) and key == keys[kept]:
+            kept += 1
+        else:
+            del mapping[key]
+    return 0
 
 
 @cython.final

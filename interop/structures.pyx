@@ -2,7 +2,7 @@
 
 cimport cython
 from dlbridge._fallback cimport shows
-from dlbridge.containers cimport Visitor, is_array, with_members
+from dlbridge.containers cimport Visitor, attributes, is_array, own_attributes, set_attributes, with_members
 from dlbridge.kernels.runtime._settings cimport key_of
 
 import copy
@@ -24,6 +24,7 @@ cdef tuple UNCHANGING = (
     type, enum.Enum, functools.partial, types.FunctionType, types.MethodType, types.ModuleType, bytes, range, set,
     frozenset,
 )
+cdef list MARKS = []  # by position; an attribute that holds a member is known by holding its mark
 
 
 class StructureError(ValueError):
@@ -37,8 +38,9 @@ cdef class Slot:
 
 @cython.final
 cdef class Branch:
-    cdef object container  # with None for its members, so that it keeps no array alive
+    cdef object container  # with marks for its members, so that it keeps no array alive
     cdef list children  # Slots, Branches and constants
+    cdef object state  # what it has beside its items, if it is of a class that can have more
 
 
 @cython.final
@@ -61,8 +63,7 @@ cdef class Hollower(Visitor):
                 return record
             except ValueError:  # it has a cycle
                 self.has_objects = True
-        has_attributes = hasattr(value, "__dict__") or hasattr(value, "__slots__") or isinstance(value, Collection)
-        if has_attributes and not (isinstance(value, UNCHANGING) or hasattr(value, "__wrapped__")):
+        if may_change(value):
             self.has_objects = self.has_objects or not hasattr(type(value), "__dataclass_fields__")
             if type(value).__name__ in ("Namespace", "SimpleNamespace"):
                 return copy.copy(value)
@@ -84,8 +85,31 @@ cdef class Hollower(Visitor):
 
     cdef object rebuild(self, object container, list before, list after):
         cdef Branch branch = Branch.__new__(Branch)
-        branch.container, branch.children = with_members(container, [None] * len(after)), after
+        while len(MARKS) < len(after):
+            MARKS.append(object())
+        branch.container = hollow = with_members(container, MARKS[:len(after)])
+        branch.children = after
+        if type(hollow) not in (tuple, list, dict):
+            if not isinstance(hollow, tuple) and attributes(hollow):
+                set_attributes(hollow, hollow, own_attributes(hollow))  # the caller's may change
+            branch.state = attributes(hollow), hollow.default_factory if isinstance(hollow, defaultdict) else None
+            self.has_objects = self.has_objects or holds_objects(branch.state[0], {id(hollow)})
         return branch
+
+
+cdef bint may_change(object value) except -1:
+    has_attributes = hasattr(value, "__dict__") or hasattr(value, "__slots__") or isinstance(value, Collection)
+    return has_attributes and not (isinstance(value, UNCHANGING) or hasattr(value, "__wrapped__"))
+
+
+cdef bint holds_objects(object value, set seen) except -1:
+    """Whether something in it could change and leave its key the same."""
+    if type(value) in PLAIN or type(value) is object or id(value) in seen:
+        return False
+    if not (is_container(value) or hasattr(type(value), "__dataclass_fields__")):
+        return may_change(value)
+    seen.add(id(value))
+    return any([holds_objects(each, seen) for each in members(value)])
 
 
 cdef inline bint has_shape(object value) except -1:
@@ -153,15 +177,7 @@ cdef object key_of_node(object node):
     container = (<Branch>node).container
     names = None if type(container) is tuple or not isinstance(container, (dict, Mapping)) else key_of(list(container))
     children = tuple([key_of_node(child) for child in (<Branch>node).children])
-    return type(container), names, key_of_attributes(container), children
-
-
-cdef object key_of_attributes(object container):
-    """What a subclass of dict or list has beside its items."""
-    if type(container) is dict or type(container) is list or not isinstance(container, (dict, list)):
-        return None
-    public = [each for each in getattr(container, "__dict__", {}).items() if not str(each[0]).startswith("_")]
-    return key_of((public, container.default_factory if isinstance(container, defaultdict) else None))
+    return type(container), names, key_of((<Branch>node).state), children
 
 
 cdef object fill(object node, object leaves):

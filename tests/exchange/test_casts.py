@@ -119,7 +119,7 @@ def test_with_a_move(cuda):
 
 @pytest.mark.parametrize("dtype", [("float32", "int32"), {("float64", "int64"): "float16"}])
 def test_a_tuple_is_no_dtype(dtype):
-    with pytest.raises(TypeError, match="not a numeric dtype"):
+    with pytest.raises(TypeError, match=r"not a numeric dtype|neither a dtype"):
         db.to_torch(np.ones(3), dtype=dtype, copy=None)
 
 
@@ -130,3 +130,16 @@ def test_a_copy_can_be_made_read_only_and_writable_again(size):
     copy.flags.writeable = True
     copy += 1
     assert copy.sum() == 2 * size
+
+
+def test_the_narrowest_key_wins_in_any_order():
+    keys = {"numeric": "float32", "integral": "int32", "signed integer": "int16", "int8": "uint8"}
+    arrays = [np.ones(1, each) for each in ("float64", "uint64", "int64", "int8")]
+    for order in itertools.permutations(keys.items()):
+        results = db.to_numpy(arrays, dtype=dict(order), copy=None)
+        assert [each.dtype.name for each in results] == list(keys.values())
+
+
+def test_an_unknown_key_is_answered_with_the_kinds():
+    with pytest.raises(TypeError, match=r"'floating' is neither a dtype nor .*'real floating'"):
+        db.to_numpy(np.ones(2), dtype={"floating": "float32"}, copy=None)

@@ -304,6 +304,79 @@ def test_a_mapping_keeps_its_other_state(base):
     assert x["a"] is x.first is array
 
 
+def logging_subclass(base):
+    class Logging(base):
+        def __setitem__(self, key, item):
+            vars(self).setdefault("log", []).append(key)
+            super().__setitem__(key, item)
+
+    return Logging
+
+
+@pytest.mark.parametrize("convert", [db.to_torch, refilled])
+@pytest.mark.parametrize(
+    "base", [dict, collections.OrderedDict, collections.defaultdict, collections.UserDict, list]
+)
+def test_a_class_that_notes_its_items_leaves_the_source_as_it_was(base, convert):
+    x = logging_subclass(base)(*{list: [[None]], collections.defaultdict: [int]}.get(base, []))
+    x[0] = array = np.ones(2)
+    result = convert(x)
+    assert (type(result), type(result[0]), result.log) == (type(x), torch.Tensor, [0])
+    result[0] = None
+    assert x.log == [0]
+    assert x[0] is array
+    assert base is not collections.defaultdict or result["absent"] == 0
+
+
+@pytest.mark.parametrize("edit", ["b=", "c=", "del a", "del a, a=", "del b, c="])
+def test_a_wrapped_function_edits_a_mapping_through_its_own_methods(edit):
+    class Ordered(dict):
+        def __setitem__(self, key, item):
+            if key not in self:
+                vars(self).setdefault("order", []).append(key)
+            super().__setitem__(key, item)
+
+        def __delitem__(self, key):
+            self.order.remove(key)
+            super().__delitem__(key)
+
+    def change(mapping, ones):
+        for step in edit.split(", "):
+            if step.startswith("del"):
+                del mapping[step[-1]]
+            else:
+                mapping[step[0]] = 2 * ones
+
+    x, expected = Ordered(), {"a": np.ones(2), "b": np.ones(2)}
+    x["a"], x["b"] = expected.values()
+    db.wrap(change, "torch")(x, np.ones(2))
+    change(expected, np.ones(2))
+    assert x.order == list(x) == list(expected)
+    assert all(np.array_equal(x[key], expected[key]) for key in x)
+
+
+@pytest.mark.parametrize("convert", [db.to_torch, refilled])
+def test_an_attribute_that_holds_a_field_follows_it(convert):
+    @dataclasses.dataclass
+    class Aliased:
+        x: object
+
+        def __post_init__(self):
+            self.alias = self.x
+
+    x = Aliased(np.ones(2))
+    result = convert(x)
+    assert type(result.x) is torch.Tensor
+    assert result.alias is result.x
+    assert type(x.alias) is np.ndarray
+
+
+def test_one_view_in_two_frameworks_is_copied_once():
+    weight = torch.ones(4)
+    first, second = db.to_torch([weight, weight.numpy()], copy=True)
+    assert first.data_ptr() == second.data_ptr() != weight.data_ptr()
+
+
 def test_a_mapping_with_a_hidden_store_becomes_a_dict():
     class Lowered(Store):
         def __getitem__(self, key):

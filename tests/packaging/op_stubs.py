@@ -16,6 +16,9 @@ from typing import Any, Protocol, TypeAlias, TypeVar, overload
 from numpy import generic
 from numpy.typing import NDArray
 
+from dlbridge._tensor import Tensor
+from dlbridge._typing import Column
+
 _T = TypeVar("_T")
 _T_co = TypeVar("_T_co", covariant=True)
 _Out = TypeVar("_Out", bound=_Array[Any] | Sequence[Any])
@@ -27,6 +30,7 @@ class _Array(Protocol[_T_co]):
     def shape(self) -> Any: ...
     def __neg__(self) -> _T_co: ...
 """
+RESULT_TYPES = {"NDArray[Any]": "NDArray[Any]", "Column": "Tensor", "_Array[_T]": "_T"}
 
 
 class Text(str):
@@ -53,7 +57,7 @@ def overloads(op):
     form = "Sequence[{}]" if op.definition.variadic else "{}"
     for position in reversed(range(1 + (op.operands[:2] == ("x1", "x2")))):
         numbers = dict.fromkeys(op.operands[:position], "_Number")
-        for given, returns in [("NDArray[Any]", "NDArray[Any]"), ("_Array[_T]", "_T")]:
+        for given, returns in RESULT_TYPES.items():
             yield overload(returns, out="None", **numbers, **{op.operands[position]: form.format(given)})
     yield overload("Any")
 

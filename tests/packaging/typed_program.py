@@ -4,7 +4,9 @@
 from typing import Any, assert_type
 
 import numpy as np
+import polars as pl
 import torch
+import xarray as xr
 from numpy.typing import NDArray
 
 import dlbridge as db
@@ -52,6 +54,15 @@ def conversions(t: torch.Tensor, x: NDArray[np.float32]) -> None:
     assert_type(db.to_torch([x]), list[torch.Tensor])
     assert_type(db.convert({"x": x}, like=t), dict[str, torch.Tensor])
     db.kernel("", "k").forall(np.prod(x.shape))(t)
+
+
+def columns(series: pl.Series, labelled: xr.DataArray, dataset: xr.Dataset, t: torch.Tensor) -> None:
+    assert_type(db.add(series, 1), db.Tensor)
+    assert_type(db.exp(labelled), db.Tensor)
+    assert_type(db.add(t, series), torch.Tensor)
+    assert_type(db.empty(2, like=labelled), db.Tensor)
+    assert_type(db.to_torch(labelled), torch.Tensor)
+    assert_type(db.to_torch(dataset), Any)
 
 
 def functions(t: torch.Tensor, x: NDArray[np.float32]) -> None:
