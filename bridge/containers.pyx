@@ -18,6 +18,10 @@ from typing import Any
 
 import numpy
 
+cdef extern from "Python.h":
+    int Py_EnterRecursiveCall(const char*) except *
+    void Py_LeaveRecursiveCall()
+
 cdef enum:
     MAX_DEPTH = 200
 
@@ -103,21 +107,21 @@ cdef object with_members(object container, list items):
         return items[:]
     if type(container) is dict:
         return dict_like(container, items)
+    if isinstance(container, tuple):  # whose private attributes stay, as the methods of SciPy's results need
+        return tuple_like(container, items)
     if is_mapping(container):
         return mapping_like(container, items)
-    if isinstance(container, tuple):
-        rebuilt = tuple_like(container, items)
-    elif isinstance(container, list) and not is_safe_to_refill(container):
+    cdef bint is_list = isinstance(container, list)
+    if is_list and not is_safe_to_refill(container):
         rebuilt = list.__new__(type(container))
         list.extend(rebuilt, items)
         set_attributes(rebuilt, container, own_attributes(container))
     else:
         rebuilt = copy.copy(container)
         set_members(rebuilt, container, items)
-    cdef Py_ssize_t named = len(items) - len(container) if isinstance(container, (tuple, list)) else len(items)
-    if len(getattr(container, "__dict__", ())) > named:
-        names = attribute_names(container) if named else []
-        set_attributes(rebuilt, container, mirrors(container, [*range(len(items) - named), *names], items))
+    if len(getattr(container, "__dict__", ())) > (0 if is_list else len(items)):
+        keys = range(len(items)) if is_list else attribute_names(container)
+        set_attributes(rebuilt, container, mirrors(container, keys, items))
     return rebuilt
 
 
@@ -191,11 +195,15 @@ cdef dict attributes(object container):
 
 
 cdef int set_attributes(object container, object like, dict values) except -1:
-    if type(like).__dictoffset__ and vars(like) is like:
+    own = vars(like) if type(like).__dictoffset__ else ()
+    if own is like:
         object.__setattr__(container, "__dict__", container)
         return 0
     for name, value in values.items():
-        object.__setattr__(container, name, value)
+        if name in own:  # a property of that name may have no setter
+            vars(container)[name] = value
+        else:
+            object.__setattr__(container, name, value)
     return 0
 
 
@@ -218,8 +226,12 @@ cdef dict mirrors(object container, object keys, list items):
             found[name] = new[name]
         elif id(value) in replaced:
             found[name] = replaced[id(value)]
-        elif value is not container and is_store(value, old):
-            found[name] = with_members(value, [new[key] for key in value] if is_mapping(value) else items)
+        elif (old or is_mapping(container)) and value is not container and is_store(value, old):
+            Py_EnterRecursiveCall(" in containers that are each other's attributes")
+            try:
+                found[name] = with_members(value, [new[key] for key in value] if is_mapping(value) else items)
+            finally:
+                Py_LeaveRecursiveCall()
     return found
 
 

@@ -91,7 +91,9 @@ cdef class Hollower(Visitor):
         branch.children = after
         if type(hollow) not in (tuple, list, dict):
             if not isinstance(hollow, tuple) and attributes(hollow):
-                set_attributes(hollow, hollow, own_attributes(hollow))  # the caller's may change
+                own = own_attributes(hollow)  # the caller's may change
+                set_attributes(hollow, hollow, own)
+                self.records += [(each, key_of(members(each))) for each in own.values() if type(each) in (list, dict)]
             branch.state = attributes(hollow), hollow.default_factory if isinstance(hollow, defaultdict) else None
             self.has_objects = self.has_objects or holds_objects(branch.state[0], {id(hollow)})
         return branch

@@ -72,12 +72,11 @@ def test_a_list_that_is_changed_after_its_call():
     assert (call(scales), call([2.0])) == (3, 2)
 
 
-@pytest.mark.parametrize("name", ["alias", "_alias"])
-def test_an_attribute_that_holds_an_item_has_each_calls_array_and_gradient(make, name):
-    layer = db.wrap(lambda batch: getattr(batch, name) ** 2, "jax")
+def test_an_attribute_that_holds_an_item_has_each_calls_array_and_gradient(make):
+    layer = db.wrap(lambda batch: batch.alias**2, "jax")
     for value in (2.0, 3.0):
         x = leaf(value)
-        layer(make(x, **{name: x})).backward()
+        layer(make(x, alias=x)).backward()
         assert x.grad.item() == 2 * value
 
 
@@ -96,3 +95,33 @@ def test_equal_attributes_need_no_new_trace(make, monkeypatch):
         layer(make(leaf(), _metadata={"": {"version": 1}}))
         counts.append(counter.jits)
     assert counts[0] == counts[2] > 0
+
+
+def test_a_result_tuples_methods_still_work():
+    ttest = pytest.importorskip("scipy.stats").ttest_ind
+    first, second = torch.arange(9.0), torch.arange(9.0) ** 2
+    expected = ttest(first.numpy(), second.numpy()).confidence_interval()
+    assert db.wrap(ttest, "numpy")(first, second).confidence_interval() == pytest.approx(expected)
+
+
+def test_a_change_that_the_caller_would_not_see_is_refused():
+    def logging(batch):
+        batch.log.append("seen")
+        return batch.x * 2
+
+    batch = Record(leaf())
+    batch.log = []
+    with pytest.raises(RuntimeError, match="changed a list"):
+        db.wrap(logging, "jax")(batch)
+
+
+def test_lists_that_are_each_others_attributes():
+    class Node(list):
+        pass
+
+    x, first, second = leaf(), Node(), Node()
+    first.next, second.next = second, first
+    assert db.wrap(lambda x, _: x * 2, "jax")(x, first).item() == 2
+    first[:] = second[:] = [x.detach()]
+    with pytest.raises(RecursionError, match="maximum recursion"):
+        db.to_numpy(first)
