@@ -26,20 +26,20 @@ REAL_UNARY(gelu, a * FOR_REAL(normal_cdf)(a))
 REAL_BINARY(hypot, FOR_REAL(hypot)(a, b))
 REAL_BINARY(logaddexp, FOR_REAL(logaddexp)(a, b))
 REAL_UNARY(log10, FOR_REAL(log10)(a))
-
-#if LEVEL < 2  // NumPy vectorises these only for AVX-512
 REAL_UNARY(expm1, FOR_REAL(expm1)(a))
-REAL_UNARY(sinh, FOR_REAL(sinh)(a))
 REAL_UNARY(cosh, FOR_REAL(cosh)(a))
-#if REAL_BITS == 64
-REAL_UNARY(tanh, FOR_REAL(tanh)(a))
-#endif
 REAL_UNARY(log, FOR_REAL(log_plus)(a, 0))
 REAL_UNARY(log2, FOR_REAL(log2)(a))
 REAL_UNARY(log1p, FOR_REAL(log1p)(a))
+REAL_UNARY(arctanh, FOR_REAL(atanh)(a))
+
+#if LEVEL < 2  // NumPy's loops for these are as fast with AVX-512, and not vectorised without
+REAL_UNARY(sinh, FOR_REAL(sinh)(a))
+#if REAL_BITS == 64
+REAL_UNARY(tanh, FOR_REAL(tanh)(a))
+#endif
 REAL_UNARY(arcsinh, FOR_REAL(asinh)(a))
 REAL_UNARY(arccosh, FOR_REAL(acosh)(a))
-REAL_UNARY(arctanh, FOR_REAL(atanh)(a))
 REAL_BINARY(arctan2, FOR_REAL(atan2)(a, b))
 REAL_UNARY(arctan, FOR_REAL(atan2)(a, 1))
 REAL_UNARY(arcsin, FOR_REAL(atan2)(a, sqrt((1 - a) * (1 + a))))
