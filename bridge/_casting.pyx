@@ -24,7 +24,7 @@ cdef extern from "narrowing.h" nogil:
 cdef enum:
     CHUNK = 1 << 14  # elements
     CHUNKS_PER_THREAD = 4
-    STREAMED_FROM = 3 << 19  # elements; with its source, such a result would not stay in the cache for its reader
+    STREAMED_FROM = 3 << 20  # elements; with its source, such a result would not stay in the cache for its reader
 
 cdef object ops = registry.ops, assign = None
 cdef list listeners = tracing.listeners
