@@ -71,8 +71,8 @@ class Stopwatch:
     def sample(self) -> None:
         if self._threaded:
             _let_other_threads_sleep()
-        # The route before this one has had the CPU's caches.
-        if warm_up := max(self._calls // _WARM_UP_SHARE, int(self._threaded)):
+        # The route before this one has had the CPU's caches, and large arrays take several calls to win them back.
+        if warm_up := self._calls if self._threaded else self._calls // _WARM_UP_SHARE:
             self._run(warm_up)
         if self._clock == "host":
             self._host_samples.append(self._run(self._calls))
@@ -116,8 +116,11 @@ def summarize(samples: Sequence[float]) -> Timing | None:
 def interleave(watches: Sequence[Stopwatch], effort: Effort) -> None:
     """Sample each in turn, so that drift falls on all alike. One that raises drops out with its error."""
 
-    def take_turns(first: int, calibrating: bool) -> None:
-        for watch in (*watches[first:], *watches[:first]):
+    def take_turns(done: int, calibrating: bool) -> None:
+        first = done // 2 % len(watches)
+        order = (*watches[first:], *watches[:first])
+        # Rotation alone would let each route always inherit the same one's caches.
+        for watch in reversed(order) if done % 2 else order:
             try:
                 if watch.error is None:
                     watch.calibrate(effort.sample_seconds) if calibrating else watch.sample()
@@ -132,4 +135,4 @@ def interleave(watches: Sequence[Stopwatch], effort: Effort) -> None:
     for done in range(effort.rounds):
         if done >= _MIN_ROUNDS and time.perf_counter() > deadline:
             break
-        take_turns(done % len(watches), calibrating=False)
+        take_turns(done, calibrating=False)

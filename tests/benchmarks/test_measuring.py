@@ -144,6 +144,16 @@ def test_routes_take_turns_and_release_each_result_at_once():
     assert set(log[1::2]) == {"released"}
 
 
+def test_three_routes_run_in_every_order():
+    log = []
+    watches = [
+        timing.Stopwatch(f"log.append('{name}')", {"log": log}, ["x"], itertools.repeat((0,)), False, max_calls=1)
+        for name in "abc"
+    ]
+    timing.interleave(watches, Effort(rounds=6, sample_seconds=60))
+    assert {tuple(log[start : start + 3]) for start in range(6, 24, 3)} == set(itertools.permutations("abc"))
+
+
 def test_device_time_is_taken_behind_a_held_stream_with_inputs_rotated(monkeypatch):
     log, seen = [], set()
 

@@ -78,7 +78,7 @@ def test_each_version_finds_a_large_integer_anywhere(narrow, dtype, value):
         assert narrow(x, False) is None
 
 
-@pytest.mark.parametrize("count", [16_384, 16_385, 131_077, 2_000_003])
+@pytest.mark.parametrize("count", [16_384, 16_385, 131_077, 3_200_003])
 @pytest.mark.parametrize("dtype", CASTS)
 def test_a_conversion_in_chunks_agrees_with_numpy(dtype, count):
     x = values(dtype, count)
