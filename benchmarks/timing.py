@@ -71,7 +71,7 @@ class Stopwatch:
     def sample(self) -> None:
         if self._threaded:
             _let_other_threads_sleep()
-        # The route before this one has had the CPU's caches, and large arrays take several calls to win them back.
+        # The route before this one has had the CPU's caches, which large arrays take several calls to refill.
         if warm_up := self._calls if self._threaded else self._calls // _WARM_UP_SHARE:
             self._run(warm_up)
         if self._clock == "host":

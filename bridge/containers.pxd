@@ -9,7 +9,7 @@ cdef class Visitor:
     cdef bint wants_scalars  # NumPy's, which its functions return in place of 0-d arrays
     cdef bint copies_containers
     cdef object opens  # says which dataclasses and other mappings to look into; None for none
-    cdef list rebuilt  # for each mutable container that was replaced: it, its stand-in, and what each held
+    cdef list rebuilt  # for each mutable container that was replaced: it, its stand-in, what each held, and attributes
     cdef list enclosing  # the containers around the value in hand, outermost first
     cdef str failed_at  # after an error, the path to the value, such as "['layers'][0].bias"; None at the top
 

@@ -27,6 +27,7 @@ cdef enum:
 
 cdef tuple NOT_ARRAYS = (numpy.generic, bytes, numbers.Number)  # though an op would take them
 cdef tuple INHERITED_COPIES = (None, UserDict.__copy__, defaultdict.__copy__)
+cdef tuple COLLECTIONS = (list, dict, set, deque)
 cdef tuple INHERITED_SETTERS = (dict.__setitem__, OrderedDict.__setitem__, UserDict.__setitem__)
 
 
@@ -175,7 +176,8 @@ cdef object mapping_like(object container, list items):
     plain = dict(zip(container, items))
     if type(container) in (MappingProxyType, ChainMap):
         return type(container)(plain)
-    if isinstance(container, (dict, UserDict)) and is_safe_to_refill(container):
+    loses_attributes = isinstance(container, defaultdict) and attributes(container)  # in its copy
+    if isinstance(container, (dict, UserDict)) and is_safe_to_refill(container) and not loses_attributes:
         with contextlib.suppress(TypeError, KeyError):  # it is frozen, or looks its attributes up as keys
             rebuilt = copy.copy(container)
             set_members(rebuilt, container, items)
@@ -209,7 +211,7 @@ cdef int set_attributes(object container, object like, dict values) except -1:
 
 cdef dict own_attributes(object container):
     return {
-        name: copy.copy(value) if isinstance(value, (list, dict, set, deque)) and value is not container else value
+        name: copy.copy(value) if isinstance(value, COLLECTIONS) and value is not container else value
         for name, value in attributes(container).items()
     }
 
@@ -269,6 +271,23 @@ cdef list contents(object container):
     return [*members(container), *container] if is_mapping(container) else members(container)
 
 
+cdef dict snapshot(object container):
+    """Each attribute's value, with what it holds if it is a collection."""
+    if type(container) is dict or type(container) is list or getattr(container, "__dict__", None) is container:
+        return None
+    return {name: (value, held_in(value)) for name, value in attributes(container).items()}
+
+
+cdef list held_in(object value):
+    if not isinstance(value, COLLECTIONS):
+        return []
+    return [*value.values(), *value] if isinstance(value, dict) else list(value)
+
+
+cdef inline bint are_same(list first, list second) except -1:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
 cdef class Visitor:
     """Rebuilds nested containers with each array replaced."""
 
@@ -280,10 +299,10 @@ cdef class Visitor:
 
     cdef object rebuild(self, object container, list before, list after):
         stand_in = with_members(container, after)
-        if not isinstance(container, tuple):
+        if not isinstance(container, tuple) or type(container).__dictoffset__:
             if self.rebuilt is None:
                 self.rebuilt = []
-            self.rebuilt.append((container, stand_in, before, contents(stand_in)))
+            self.rebuilt.append((container, stand_in, before, contents(stand_in), snapshot(stand_in)))
         return stand_in
 
     cdef object visit(self, object value):
@@ -328,19 +347,77 @@ cdef class Visitor:
 
     cdef int write_back(self, Visitor inverse) except -1:
         """Repeat on each container what has since been done to its stand-in. `inverse` converts new items."""
-        cdef dict originals = None
-        for container, stand_in, _, given in self.rebuilt:
-            now = contents(stand_in)
-            if len(now) == len(given) and all(map(operator.is_, now, given)):
-                continue
-            if originals is None:
-                originals = {id(new): old for entry in self.rebuilt for old, new in zip(entry[2], entry[3])}
-            items = [
-                originals[id(item)] if id(item) in originals else inverse.visit(item) for item in members(stand_in)
+        cdef Restorer restorer = None
+        for container, stand_in, _, given, state in self.rebuilt:
+            has_same_items = are_same(contents(stand_in), given)
+            now = None if state is None else snapshot(stand_in)
+            changed = [] if state is None else [
+                name for name in {**state, **now} if not (
+                    name in state and name in now and now[name][0] is state[name][0]
+                    and are_same(now[name][1], state[name][1])
+                )
             ]
+            if has_same_items and not changed:
+                continue
+            restorer = restorer or Restorer(self.rebuilt, inverse)
+            if not (has_same_items or isinstance(container, tuple)):
+                restorer.repeat_items(container, stand_in)
+            for name in changed:
+                restorer.repeat_attribute(container, name, state.get(name), now.get(name))
+        return 0
+
+
+@cython.final
+cdef class Restorer:
+    """Gives the caller's containers what their stand-ins now hold."""
+
+    cdef dict originals  # by the id of what stands in
+    cdef list met  # so that no id is used again
+    cdef Visitor inverse
+
+    def __cinit__(self, list rebuilt, Visitor inverse) -> None:
+        self.inverse, self.met = inverse, []
+        self.originals = {id(new): old for entry in rebuilt for old, new in zip(entry[2], entry[3])}
+        self.originals.update({id(entry[1]): entry[0] for entry in rebuilt})
+
+    cdef list restored(self, list values):
+        for value in values:
+            if id(value) not in self.originals:
+                self.originals[id(value)] = self.inverse.visit(value)
+                self.met.append(value)
+        return [self.originals[id(value)] for value in values]
+
+    cdef int repeat_items(self, object container, object stand_in) except -1:
+        items = self.restored(members(stand_in))
+        is_twin = type(stand_in) is type(container) and isinstance(container, (list, dict, UserDict))
+        if not is_twin or is_safe_to_refill(container):
             if isinstance(container, MutableMapping):
                 make_room(container, list(stand_in))
             set_members(container, stand_in, items)
+        # Otherwise its own way to store them has run already. A UserDict's are in an attribute.
+        elif isinstance(container, list):
+            list.__setitem__(container, slice(None), items)
+        elif isinstance(container, dict):
+            base = OrderedDict if isinstance(container, OrderedDict) else dict
+            pairs = list(zip(base.keys(stand_in), self.restored(list(base.values(stand_in)))))
+            base.clear(container)
+            for key, item in pairs:
+                base.__setitem__(container, key, item)
+        return 0
+
+    cdef int repeat_attribute(self, object container, str name, tuple before, tuple now) except -1:
+        cdef dict own = attributes(container)
+        if now is None:
+            if name in own:
+                object.__delattr__(container, name)
+        elif before is None or now[0] is not before[0]:
+            set_attributes(container, container, {name: self.restored([now[0]])[0]})
+        elif id(now[0]) not in self.originals and own.get(name, now[0]) is not now[0]:  # the stand-in had a copy
+            if isinstance(now[0], (list, dict)):
+                self.repeat_items(own[name], now[0])
+            else:
+                own[name].clear()
+                (own[name].update if isinstance(now[0], set) else own[name].extend)(self.restored(now[1]))
         return 0
 
 

@@ -14,6 +14,8 @@ from dlbridge.interop.structures cimport Structure
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy
+
 from dlbridge import registry, tracing
 from dlbridge._convert import from_dlpack
 from dlbridge.calls import Spec
@@ -109,12 +111,23 @@ cdef class Forward:
                     "would not see while the call is differentiated or traced; return the new state, or change a copy"
                 )
         if self.promise is None:
-            self.promise = Promise(result, "it first returned", opens_results)
+            self.promise = self.promised_by(result)
         try:
             return self.promise.leaves_in(result)
         except ValueError:
             self.has_broken_promise = True
             raise
+
+    cdef Promise promised_by(self, object result):
+        promise = Promise(result, "it first returned", opens_results)
+        given = {id(array) for _, array in self.structure.strays}
+        for name, array in promise.structure.strays:
+            if id(array) not in given and not isinstance(array, (numpy.ndarray, numpy.generic)):
+                raise TraceLeftState(
+                    f"the wrapped function's result has an array in its attribute {name!r}, which a differentiated "
+                    "or traced call cannot return; make it an item or a field"
+                )
+        return promise
 
 
 @cython.final

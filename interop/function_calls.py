@@ -109,7 +109,7 @@ class FunctionCall(FlatCall):
         if self._forward.promise is None:  # a graph has run another Call in this one's place
             _ = self.results
         assert self._forward.promise
-        return self._forward.promise.structure.filled(results)
+        return self._forward.promise.structure.filled_apart(results)
 
     def reached(self, seeded: tuple[bool, ...]) -> Sequence[bool]:
         # Only torch tells None from zeros: its optimizers leave a parameter with None alone.

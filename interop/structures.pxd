@@ -5,6 +5,7 @@ cimport cython
 cdef class Structure:
     cdef object root
     cdef list records  # the closed ones, each with the key of its fields
+    cdef list strays
     cdef readonly object key
     cdef readonly bint has_objects
     cdef readonly Py_ssize_t count

@@ -10,7 +10,7 @@ import enum
 import functools
 import types
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -45,7 +45,7 @@ cdef class Branch:
 
 @cython.final
 cdef class Hollower(Visitor):
-    cdef list leaves, records
+    cdef list leaves, records, strays
     cdef bint by_shape, fixes_numpy, has_objects
 
     cdef object visit(self, object value):
@@ -96,6 +96,10 @@ cdef class Hollower(Visitor):
                 self.records += [(each, key_of(members(each))) for each in own.values() if type(each) in (list, dict)]
             branch.state = attributes(hollow), hollow.default_factory if isinstance(hollow, defaultdict) else None
             self.has_objects = self.has_objects or holds_objects(branch.state[0], {id(hollow)})
+            for name, value in branch.state[0].items():
+                if type(value) is not object and type(value) not in PLAIN:
+                    held = members(value) if type(value) in (tuple, list, dict) else [value]
+                    self.strays += [(name, each) for each in held if has_shape(each)]
         return branch
 
 
@@ -127,11 +131,12 @@ def taken_apart(
     """
     cdef Hollower hollower = Hollower.__new__(Hollower)
     hollower.leaves, hollower.opens, hollower.by_shape, hollower.copies_containers = [], opens, by_shape, True
-    hollower.fixes_numpy, hollower.records = fixes_numpy, []
+    hollower.fixes_numpy, hollower.records, hollower.strays = fixes_numpy, [], []
     cdef Structure structure = Structure.__new__(Structure)
     structure.root = hollower.visit(value)
     structure.key, structure.count = key_of_node(structure.root), len(hollower.leaves)
     structure.has_objects, structure.records = hollower.has_objects, hollower.records
+    structure.strays = hollower.strays
     return structure, hollower.leaves
 
 
@@ -139,10 +144,15 @@ def taken_apart(
 cdef class Structure:
     """key: equal only for structures that no function could tell apart, unless by looking into their objects.
     has_objects: whether there are any such, which have attributes and are no records.
+    strays: each array that a container holds in an attribute and not as a member, after the attribute's name.
     """
 
     cpdef object filled(self, object leaves):
-        return fill(self.root, leaves)
+        return fill(self.root, leaves, False)
+
+    def filled_apart(self, leaves: Sequence[Any]) -> Any:
+        """With its own copy of each list, dict or set in an attribute."""
+        return fill(self.root, leaves, True)
 
     cpdef list leaves_in(self, object value):
         """What `value` has in the arrays' places. Mappings are matched by key, and any sequence will do for another."""
@@ -170,7 +180,22 @@ cdef bint holds(object node, object value, object leaves) except -1:
     for child, item in zip((<Branch>node).children, items):
         if not holds(child, item, leaves):
             return False
-    return True
+    return (<Branch>node).state is None or has_attributes(value, (<Branch>node).state[0])
+
+
+cdef bint has_attributes(object container, dict hollow) except -1:
+    """Marks and collections are left out, as filling replaces them."""
+    cdef dict now = attributes(container)
+    for name, value in hollow.items():
+        if name not in now or not (now[name] is value or type(value) is object or is_collection(value)):
+            return False
+    return len(now) == len(hollow) or all(
+        [isinstance(getattr(type(container), name, None), functools.cached_property) for name in now.keys() - hollow]
+    )
+
+
+cdef inline bint is_collection(object value) except -1:
+    return type(value) is not str and isinstance(value, Collection)
 
 
 cdef object key_of_node(object node):
@@ -182,10 +207,16 @@ cdef object key_of_node(object node):
     return type(container), names, key_of((<Branch>node).state), children
 
 
-cdef object fill(object node, object leaves):
-    if type(node) is Branch:
-        return with_members((<Branch>node).container, [fill(child, leaves) for child in (<Branch>node).children])
-    return leaves[(<Slot>node).number] if type(node) is Slot else node
+cdef object fill(object node, object leaves, bint apart):
+    if type(node) is not Branch:
+        return leaves[(<Slot>node).number] if type(node) is Slot else node
+    cdef Branch branch = <Branch>node
+    filled = with_members(branch.container, [fill(child, leaves, apart) for child in branch.children])
+    if apart and branch.state is not None and branch.state[0]:
+        own = own_attributes(filled)
+        shared = [name for name, value in attributes(filled).items() if value is branch.state[0].get(name)]
+        set_attributes(filled, filled, {name: own[name] for name in shared})
+    return filled
 
 
 cdef bint collect(object node, object value, list leaves) except -1:

@@ -16,7 +16,7 @@ import torch._dynamo
 from dlbridge.interop.reachable import Reachable
 from dlbridge.interop.structures import taken_apart
 from dlbridge.interop.torch import custom_op
-from dlbridge.interop.torch.forms import Form, Leaves, constant_form, flatten, unflatten
+from dlbridge.interop.torch.forms import Form, Leaves, constant_form, flatten, kept_in, unflatten
 from dlbridge.interop.torch.joining import keep_alive, returns_first_array
 from dlbridge.interop.torch.naming import entry_of, function_named
 from dlbridge.interop.torch.promises import deferred_change
@@ -180,7 +180,7 @@ def _open_trial(name: str, form: Form) -> tuple[str, str]:
     function = function_named(name)
     entry = entry_of(function)
     if not entry.is_in_table:
-        statics = list(_kept_in(function, form).values())
+        statics = list(kept_in(function, form).values())
         if isinstance(function, Op):
             reads = Captures(function.definition.function, *statics).reads
         elif function.framework == "torch":
@@ -219,12 +219,8 @@ def _close_trial(name: str) -> tuple[str, str]:
         return f"in a graph, {call.name} must return its arrays alone, or in tuples, lists and dicts", ""
     packing = form, tuple(leaves.integers), tuple(leaves.reals)
     attribute = f"_packing_{hashlib.sha256(repr(packing).encode()).hexdigest()[:16]}"
-    vars(function).setdefault(attribute, (*packing, _kept_in(function, form)))
+    vars(function).setdefault(attribute, (*packing, kept_in(function, form)))
     return "", attribute
-
-
-def _kept_in(function: Any, form: Form) -> dict[str, object]:
-    return {key: value for key, value in entry_of(function).kept.items() if key in repr(form)}
 
 
 def _changes_containers(origin: Origin) -> bool:

@@ -51,8 +51,10 @@ def flatten(value: Any, leaves: Leaves) -> Form:
         return ("dict", keys, *[flatten(each, leaves) for each in value.values()])
     if value is None:
         return None
-    if leaves.opens_records and (members := _members(value)) is not None and _holds_an_array(members):
-        return ("record", leaves.constant(kind), flatten(members, leaves))
+    members = _members(value) if leaves.opens_records else None
+    if members is not None and (kind is OrderedDict or _holds_an_array(members)):
+        parts = [members, others] if (others := _other_attributes(value, members)) else [members]
+        return ("record", leaves.constant(kind), *[flatten(each, leaves) for each in parts])
     return leaves.constant(value)
 
 
@@ -62,19 +64,24 @@ def _members(value: Any) -> Any:
         return list(value)
     if type(value) is OrderedDict:
         return dict(value.items())
-    if (
-        not isinstance(value, type)
-        and hasattr(value, "__dataclass_fields__")
-        and not hasattr(value, "__post_init__")
-    ):
+    if hasattr(type(value), "__dataclass_fields__") and not hasattr(type(value), "__post_init__"):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return None
 
 
-def _record(kind: Any, members: Any) -> Any:
+def _other_attributes(value: Any, members: Any) -> dict[str, Any]:
+    fields = () if isinstance(value, (tuple, OrderedDict)) else members
+    return {name: each for name, each in getattr(value, "__dict__", {}).items() if name not in fields}
+
+
+def _record(kind: Any, members: Any, others: dict[str, Any] | None = None) -> Any:
     if kind is OrderedDict:
-        return OrderedDict(members)
-    return kind(*members) if isinstance(members, list) else kind(**members)
+        record = OrderedDict(members)
+    else:
+        record = kind(*members) if isinstance(members, list) else kind(**members)
+    for name, each in (others or {}).items():
+        record.__dict__[name] = each
+    return record
 
 
 def _holds_an_array(members: Any) -> bool:
@@ -102,6 +109,10 @@ def constant_form(function: Any, value: Any) -> Form:
     if isinstance(function, Wrapped):
         function.check_integers(value)
     return ("kept", entry.keep(value))
+
+
+def kept_in(function: Any, form: Form) -> dict[str, object]:
+    return {key: value for key, value in entry_of(function).kept.items() if key in repr(form)}
 
 
 def _spelled(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Running a graph's step on real tensors."""
 
+import functools
 import itertools
 import operator
 from collections import OrderedDict
@@ -17,6 +18,7 @@ from dlbridge.interop.promised import allocated
 from dlbridge.interop.structures import taken_apart
 from dlbridge.interop.torch._step_arrays import adopt, arrays_to_read, read_only
 from dlbridge.interop.torch.autograd import Tensors
+from dlbridge.interop.torch.forms import kept_in
 from dlbridge.interop.torch.lost_writes import could_lose_writes, run_on_copies, wrote
 from dlbridge.interop.torch.naming import entry_of, function_named
 from dlbridge.interop.torch.recipes import Origin, Reals, Step, arguments_of, follow, parsed
@@ -143,6 +145,11 @@ class _Step:
                 function.body, "fills_out", False
             )
             self.is_current, self.run = first.is_current, self._run_numpy if is_numpys else self._run_into
+            # Dynamo guards on a kept object, but not on what it holds.
+            if kept := [each for each in kept_in(function, origin.text.form).values() if not callable(each)]:
+                state = functools.partial(taken_apart, kept, fixes_numpy=first.flat.compiles)
+                key = state()[0].key
+                self.is_current = lambda: first.is_current() and state()[0].key == key
 
     def _run_op(self, tensors: Tensors) -> list[torch.Tensor]:
         outputs = list(self._call.run(tensors))

@@ -147,7 +147,9 @@ def test_routes_take_turns_and_release_each_result_at_once():
 def test_three_routes_run_in_every_order():
     log = []
     watches = [
-        timing.Stopwatch(f"log.append('{name}')", {"log": log}, ["x"], itertools.repeat((0,)), False, max_calls=1)
+        timing.Stopwatch(
+            f"log.append('{name}')", {"log": log}, ["x"], itertools.repeat((0,)), False, max_calls=1
+        )
         for name in "abc"
     ]
     timing.interleave(watches, Effort(rounds=6, sample_seconds=60))

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import dlbridge as db
+from dlbridge.registry import release
 
 jax = pytest.importorskip("jax")
 
@@ -125,3 +126,106 @@ def test_lists_that_are_each_others_attributes():
     first[:] = second[:] = [x.detach()]
     with pytest.raises(RecursionError, match="maximum recursion"):
         db.to_numpy(first)
+
+
+def compiled(function, **options):
+    torch.compiler.reset()
+    return torch.compile(lambda *args: function(*args), backend="aot_eager", **options)
+
+
+needs_objects_in_graphs = pytest.mark.skipif(
+    release(torch.__version__) < [2, 13], reason="an older torch breaks the graph"
+)
+
+
+@needs_objects_in_graphs
+@pytest.mark.parametrize("framework", ["numpy", "jax"])
+def test_settings_that_change_between_compiled_calls(make, framework):
+    promise = {"result": lambda x, _: x} if framework == "numpy" else {}
+    scaled = compiled(db.wrap(lambda x, settings: x * settings.scale, framework, **promise), fullgraph=True)
+    settings = make(0)
+    for settings.scale in (2.0, 3.0, 4.0):
+        x = torch.ones(1, requires_grad=framework == "jax")
+        y = scaled(x, settings)
+        assert y.item() == settings.scale
+        if x.requires_grad:
+            assert torch.autograd.grad(y, x)[0].item() == settings.scale
+
+
+def test_attributes_reach_a_compiled_call(make):
+    scaled = compiled(db.wrap(lambda batch: batch[0] * getattr(batch, "scale", 1.0), "jax"))
+    batch = make(torch.ones(1))
+    assert scaled(batch).item() == 1
+    for batch.scale in (2.0, 3.0):
+        assert scaled(batch).item() == batch.scale
+
+
+def test_a_state_dict_keeps_its_metadata_in_a_graph():
+    state = torch.nn.Linear(2, 2).state_dict()
+    returned = compiled(db.wrap(lambda state: state, "jax"), fullgraph=True)(state)
+    assert returned._metadata == state._metadata
+    assert torch.equal(returned["bias"], state["bias"])
+
+
+def test_a_compiled_call_returns_a_dict_whose_attributes_are_its_keys():
+    class Attributes(dict):
+        __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+
+    assert compiled(db.wrap(lambda x: Attributes(y=x * 2), "jax"))(torch.ones(1)).y.item() == 2
+
+
+def counting(batch):
+    batch.calls += 1
+    batch.last = batch[0] * batch.calls
+    return batch.last
+
+
+def test_changed_attributes_reach_the_caller(make):
+    batch = make(torch.ones(1), calls=0)
+    assert [db.wrap(counting, "numpy")(batch).item() for _ in range(3)] == [1, 2, 3]
+    assert (batch.calls, type(batch.last), batch.last.item()) == (3, torch.Tensor, 3)
+    db.wrap(lambda batch: delattr(batch, "calls"), "numpy")(batch)
+    assert not hasattr(batch, "calls")
+
+
+def test_changed_attributes_are_refused_with_a_gradient(make):
+    with pytest.raises(RuntimeError, match="changed a list"):
+        db.wrap(counting, "jax")(make(leaf(), calls=0))
+
+
+@pytest.mark.parametrize("base", [dict, collections.OrderedDict, collections.UserDict, list])
+def test_a_classs_own_setter_runs_once(base):
+    class Doubling(base):
+        def __setitem__(self, key, value):
+            super().__setitem__(key, value * 2)
+            self.keys_set.append(key)
+
+    def step(batch):
+        batch[0] = batch[0] + 1
+
+    def after(step):
+        batch = Doubling.__new__(Doubling)
+        batch.keys_set = []
+        batch.__init__([torch.ones(1)] if base is list else {0: torch.ones(1)})
+        step(batch)
+        return type(batch[0]), batch[0].item(), len(batch), batch.keys_set
+
+    assert after(db.wrap(step, "numpy")) == after(step)
+
+
+def test_a_results_attribute_cannot_keep_a_traced_array(make):
+    with pytest.raises(RuntimeError, match="attribute '_norm'"):
+        db.wrap(lambda x: make(x * 2, _norm=x.sum()), "jax")(leaf())
+
+
+def test_results_do_not_share_their_attributes(make):
+    layer = db.wrap(lambda x: make(x * 2, notes=[]), "jax")
+    layer(leaf()).notes.append("seen")
+    assert layer(leaf()).notes == []
+
+
+def test_a_defaultdicts_subclass_keeps_its_attributes():
+    batch = type("Batch", (collections.defaultdict,), {})(list, x=torch.ones(1))
+    batch.scale = 2
+    converted = db.to_numpy(batch)
+    assert (type(converted), converted.scale, converted["new"]) == (type(batch), 2, [])
