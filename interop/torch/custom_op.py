@@ -112,7 +112,7 @@ def _fake(
     else:
         outline, sizes = fakes.wrapped_outline(origin, extents)
     outputs = fakes.fake_outputs(outline, sizes, origin.device)
-    if ticket is None and has_ticket(origin.function, origin.text.steps):
+    if ticket is None and has_ticket(origin, origin.text.steps):
         outputs.append(new_ticket())
     if not entry.is_in_table:
         key = text, kinds_of(origin.function, tensors)

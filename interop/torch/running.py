@@ -26,9 +26,10 @@ from dlbridge.interop.wrapping import opens_results
 from dlbridge.kernels.frontend.traced import GraphCall, Program
 from dlbridge.kernels.runtime._dispatch import Op
 
-# A backward pass finds its forward call's Program by a ticket, so captured numbers count as of that call.
+# A backward pass finds its forward call's Program, or a wrapped function's Call, by a ticket, so that
+# captured numbers and settings count as of that call.
 _KEPT_PROGRAMS = 4096
-_programs: OrderedDict[int, Program] = OrderedDict()
+_programs: OrderedDict[int, Program | Call] = OrderedDict()
 _tickets = itertools.count(1)
 _spec_of = operator.attrgetter("shape", "dtype")
 _KEPT_STEPS = 1024  # for each function
@@ -36,10 +37,18 @@ _KEPT_STEPS = 1024  # for each function
 CAN_LEAVE_CUDA_GRAPHS = hasattr(torch.Tag, "cudagraph_unsafe")
 
 
-def has_ticket(function: Any, steps: Sequence[Step]) -> bool:
+def has_ticket(origin: Origin, steps: Sequence[Step]) -> bool:
     """Whether a step that is given no ticket has one as its last output."""
-    is_fused = isinstance(function, Op) and not entry_of(function).is_in_table
-    return is_fused and any(kind == "forward" for kind, _ in steps)
+    if not any(kind == "forward" for kind, _ in steps):
+        return False
+    if isinstance(origin.function, Op):
+        return not entry_of(origin.function).is_in_table
+    return bool(_settings_of(origin))
+
+
+def _settings_of(origin: Origin) -> list[object]:
+    """Dynamo guards on these objects, but not on what they hold."""
+    return [each for each in kept_in(origin.function, origin.text.form).values() if not callable(each)]
 
 
 def new_ticket(number: int = 0) -> torch.Tensor:
@@ -125,9 +134,10 @@ class _Step:
 
     def __init__(self, origin: Origin, tensors: Tensors, number: int | None) -> None:
         function = origin.function
-        first: Any = (
-            origin.call() if number is None else _program_of(number).bound(*origin.operands(origin.specs)[0])
-        )
+        first: Any = origin.call() if number is None else _program_of(number)
+        if isinstance(first, Program):
+            first = first.bound(*origin.operands(origin.specs)[0])
+        self._gives_ticket = number is None and has_ticket(origin, origin.text.steps)
         self._first, self._call = first, follow(origin, first)[-1].call
         if tuple(map(spec_of, tensors)) != self._call.arguments:
             raise ValueError(f"this graph was traced for other shapes or dtypes of {first.name}'s arguments")
@@ -137,7 +147,6 @@ class _Step:
             captures = first.program.graph.captures
             self.is_current = captures.unchanged if captures and number is None else lambda: True
             self._own_layouts = len(first.results) if origin.has_own_layouts else 0
-            self._gives_ticket = number is None and has_ticket(function, origin.text.steps)
             self.run = self._run_op
         else:
             is_numpys = function.framework == "numpy" and all(each.is_cpu for each in tensors)
@@ -145,9 +154,11 @@ class _Step:
                 function.body, "fills_out", False
             )
             self.is_current, self.run = first.is_current, self._run_numpy if is_numpys else self._run_into
-            # Dynamo guards on a kept object, but not on what it holds.
-            if kept := [each for each in kept_in(function, origin.text.form).values() if not callable(each)]:
-                state = functools.partial(taken_apart, kept, fixes_numpy=first.flat.compiles)
+            if self._gives_ticket:
+                run = self.run
+                self.run = lambda tensors: [*run(tensors), _ticket_for(first)]
+            if number is None and (settings := _settings_of(origin)):
+                state = functools.partial(taken_apart, settings, fixes_numpy=function.framework == "jax")
                 key = state()[0].key
                 self.is_current = lambda: first.is_current() and state()[0].key == key
 
@@ -181,7 +192,7 @@ class _Step:
             raise
 
 
-def _ticket_for(program: Program) -> torch.Tensor:
+def _ticket_for(program: Program | Call) -> torch.Tensor:
     number: int = vars(program).setdefault("ticket", next(_tickets))
     _programs[number] = program
     _programs.move_to_end(number)
@@ -190,7 +201,7 @@ def _ticket_for(program: Program) -> torch.Tensor:
     return new_ticket(number)
 
 
-def _program_of(number: int) -> Program:
+def _program_of(number: int) -> Program | Call:
     program = _programs.get(number)
     if program is None:
         raise RuntimeError(

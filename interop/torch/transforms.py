@@ -65,7 +65,7 @@ def _compute(recipe: Recipe, tensors: Tensors) -> Tensors:
     if origin is None or not is_recorded(tensors):
         return run(recipe.call, tensors)
     text, integers, reals = recipe.written()
-    gives_ticket = origin.ticket is None and has_ticket(origin.function, recipe.steps)
+    gives_ticket = origin.ticket is None and has_ticket(origin, recipe.steps)
     outputs: list[torch.Tensor] = operator_for(origin.function, "step")(
         text, list(tensors), integers, reals, origin.ticket
     )

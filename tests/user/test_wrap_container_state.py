@@ -152,6 +152,21 @@ def test_settings_that_change_between_compiled_calls(make, framework):
             assert torch.autograd.grad(y, x)[0].item() == settings.scale
 
 
+@needs_objects_in_graphs
+def test_a_compiled_backward_pass_has_the_settings_of_its_call(make):
+    scaled = compiled(db.wrap(lambda x, settings: x * settings.scale, "jax"), fullgraph=True)
+    settings, x, total = make(0), leaf(), 0
+    for settings.scale in (2.0, 3.0):
+        total = total + scaled(x, settings)
+    settings.scale = 100.0
+    if isinstance(settings, collections.UserDict):  # with no array, it is passed as it is
+        with pytest.raises(RuntimeError, match="gives other results now"):
+            total.backward()
+    else:
+        total.backward()
+        assert x.grad.item() == 5
+
+
 def test_attributes_reach_a_compiled_call(make):
     scaled = compiled(db.wrap(lambda batch: batch[0] * getattr(batch, "scale", 1.0), "jax"))
     batch = make(torch.ones(1))
