@@ -104,7 +104,7 @@ def op_call(op: Op, operands: Sequence[Any], parameters: Mapping[str, Any], devi
 class Origin:
     """The call of an op or wrapped function that a text starts from. Its numbers and extents may be symbols.
 
-    ticket: if a graph has differentiated a function that can change, which of its versions the forward pass ran.
+    ticket: if a graph has differentiated a function that can change, which version the forward pass ran.
     """
 
     def __init__(
