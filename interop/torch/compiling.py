@@ -16,7 +16,15 @@ import torch._dynamo
 from dlbridge.interop.reachable import Reachable
 from dlbridge.interop.structures import taken_apart
 from dlbridge.interop.torch import custom_op
-from dlbridge.interop.torch.forms import Form, Leaves, constant_form, flatten, kept_in, unflatten
+from dlbridge.interop.torch.forms import (
+    SEES_OBJECTS,
+    Form,
+    Leaves,
+    constant_form,
+    flatten,
+    kept_in,
+    unflatten,
+)
 from dlbridge.interop.torch.joining import keep_alive, returns_first_array
 from dlbridge.interop.torch.naming import entry_of, function_named
 from dlbridge.interop.torch.promises import deferred_change
@@ -24,14 +32,13 @@ from dlbridge.interop.torch.recipes import Origin, text_of
 from dlbridge.interop.wrapping import wrap
 from dlbridge.kernels.frontend.captures import Captures
 from dlbridge.kernels.runtime._dispatch import Op
-from dlbridge.registry import release
 
 _TELLS_WHY = "msg" in inspect.signature(torch._dynamo.graph_break).parameters
 # What Dynamo can pass to `_constant_form`. An older one fails on other objects,
 # and guards only a function's code.
 _KEEPABLE: tuple[type, ...] = (
     (object,)
-    if release(torch.__version__) >= [2, 13]
+    if SEES_OBJECTS
     else (NoneType, int, float, complex, str, enum.Enum, type, np.dtype, torch.dtype, torch.device)
 )
 _eagerly = torch.compiler.disable(lambda function, args, kwargs: operator.call(function, *args, **kwargs))

@@ -17,8 +17,11 @@ from dlbridge.calls import Spec
 from dlbridge.containers import arrays_in
 from dlbridge.interop.torch.naming import entry_of
 from dlbridge.interop.wrapping import Wrapped
+from dlbridge.registry import release
 
 Form = Any
+# An older Dynamo can neither list an object's attributes nor pass one to a constant function.
+SEES_OBJECTS = release(torch.__version__) >= [2, 13]
 
 
 class Leaves:
@@ -70,6 +73,8 @@ def _members(value: Any) -> Any:
 
 
 def _other_attributes(value: Any, members: Any) -> dict[str, Any]:
+    if not SEES_OBJECTS:
+        return {}
     fields = () if isinstance(value, (tuple, OrderedDict)) else members
     return {name: each for name, each in getattr(value, "__dict__", {}).items() if name not in fields}
 

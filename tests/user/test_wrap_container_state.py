@@ -134,7 +134,7 @@ def compiled(function, **options):
 
 
 needs_objects_in_graphs = pytest.mark.skipif(
-    release(torch.__version__) < [2, 13], reason="an older torch breaks the graph"
+    release(torch.__version__) < [2, 13], reason="an older Dynamo cannot look into objects"
 )
 
 
@@ -167,6 +167,7 @@ def test_a_compiled_backward_pass_has_the_settings_of_its_call(make):
         assert x.grad.item() == 5
 
 
+@needs_objects_in_graphs
 def test_attributes_reach_a_compiled_call(make):
     scaled = compiled(db.wrap(lambda batch: batch[0] * getattr(batch, "scale", 1.0), "jax"))
     batch = make(torch.ones(1))
@@ -175,6 +176,7 @@ def test_attributes_reach_a_compiled_call(make):
         assert scaled(batch).item() == batch.scale
 
 
+@needs_objects_in_graphs
 def test_a_state_dict_keeps_its_metadata_in_a_graph():
     state = torch.nn.Linear(2, 2).state_dict()
     returned = compiled(db.wrap(lambda state: state, "jax"), fullgraph=True)(state)
