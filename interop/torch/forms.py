@@ -4,7 +4,7 @@ Dynamo traces `flatten` and `unflatten`. Saved programs hold these forms, so a t
 """
 
 import dataclasses
-from collections import OrderedDict
+from collections import OrderedDict, UserDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -55,7 +55,7 @@ def flatten(value: Any, leaves: Leaves) -> Form:
     if value is None:
         return None
     members = _members(value) if leaves.opens_records else None
-    if members is not None and (kind is OrderedDict or _holds_an_array(members)):
+    if members is not None and _holds_an_array(members):
         parts = [members, others] if (others := _other_attributes(value, members)) else [members]
         return ("record", leaves.constant(kind), *[flatten(each, leaves) for each in parts])
     return leaves.constant(value)
@@ -67,23 +67,26 @@ def _members(value: Any) -> Any:
         return list(value)
     if type(value) is OrderedDict:
         return dict(value.items())
-    if hasattr(type(value), "__dataclass_fields__") and not hasattr(type(value), "__post_init__"):
+    if (
+        not isinstance(value, (type, dict, UserDict))  # a mapping may look its attributes up as keys
+        and hasattr(value, "__dataclass_fields__")
+        and not hasattr(value, "__post_init__")
+    ):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return None
 
 
 def _other_attributes(value: Any, members: Any) -> dict[str, Any]:
-    if not SEES_OBJECTS:
+    if not SEES_OBJECTS or type(value) is OrderedDict:  # whose __dict__ Dynamo 2.16 cannot trace
         return {}
-    fields = () if isinstance(value, (tuple, OrderedDict)) else members
+    fields = () if isinstance(value, tuple) else members
     return {name: each for name, each in getattr(value, "__dict__", {}).items() if name not in fields}
 
 
 def _record(kind: Any, members: Any, others: dict[str, Any] | None = None) -> Any:
     if kind is OrderedDict:
-        record = OrderedDict(members)
-    else:
-        record = kind(*members) if isinstance(members, list) else kind(**members)
+        return OrderedDict(members)
+    record = kind(*members) if isinstance(members, list) else kind(**members)
     for name, each in (others or {}).items():
         record.__dict__[name] = each
     return record

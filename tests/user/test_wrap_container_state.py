@@ -124,7 +124,7 @@ def test_lists_that_are_each_others_attributes():
     first.next, second.next = second, first
     assert db.wrap(lambda x, _: x * 2, "jax")(x, first).item() == 2
     first[:] = second[:] = [x.detach()]
-    with pytest.raises(RecursionError, match="maximum recursion"):
+    with pytest.raises(RecursionError, match=r"maximum recursion|Stack overflow"):
         db.to_numpy(first)
 
 
@@ -174,14 +174,6 @@ def test_attributes_reach_a_compiled_call(make):
     assert scaled(batch).item() == 1
     for batch.scale in (2.0, 3.0):
         assert scaled(batch).item() == batch.scale
-
-
-@needs_objects_in_graphs
-def test_a_state_dict_keeps_its_metadata_in_a_graph():
-    state = torch.nn.Linear(2, 2).state_dict()
-    returned = compiled(db.wrap(lambda state: state, "jax"), fullgraph=True)(state)
-    assert returned._metadata == state._metadata
-    assert torch.equal(returned["bias"], state["bias"])
 
 
 def test_a_compiled_call_returns_a_dict_whose_attributes_are_its_keys():
