@@ -281,7 +281,7 @@ cdef dict snapshot(object container):
 cdef list held_in(object value):
     if not isinstance(value, COLLECTIONS):
         return []
-    return [*value.values(), *value] if isinstance(value, dict) else list(value)
+    return contents(value) if isinstance(value, dict) else list(value)
 
 
 cdef inline bint are_same(list first, list second) except -1:

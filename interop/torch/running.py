@@ -137,7 +137,6 @@ class _Step:
         first: Any = origin.call() if number is None else _program_of(number)
         if isinstance(first, Program):
             first = first.bound(*origin.operands(origin.specs)[0])
-        self._gives_ticket = number is None and has_ticket(origin, origin.text.steps)
         self._first, self._call = first, follow(origin, first)[-1].call
         if tuple(map(spec_of, tensors)) != self._call.arguments:
             raise ValueError(f"this graph was traced for other shapes or dtypes of {first.name}'s arguments")
@@ -154,18 +153,18 @@ class _Step:
                 function.body, "fills_out", False
             )
             self.is_current, self.run = first.is_current, self._run_numpy if is_numpys else self._run_into
-            if self._gives_ticket:
-                run = self.run
-                self.run = lambda tensors: [*run(tensors), _ticket_for(first)]
             if number is None and (settings := _settings_of(origin)):
                 state = functools.partial(taken_apart, settings, fixes_numpy=function.framework == "jax")
                 key = state()[0].key
                 self.is_current = lambda: first.is_current() and state()[0].key == key
+        if number is None and has_ticket(origin, origin.text.steps):
+            run, version = self.run, first.program if isinstance(first, GraphCall) else first
+            self.run = lambda tensors: [*run(tensors), _ticket_for(version)]
 
     def _run_op(self, tensors: Tensors) -> list[torch.Tensor]:
         outputs = list(self._call.run(tensors))
         outputs[self._own_layouts :] = [each.contiguous() for each in outputs[self._own_layouts :]]
-        return [*outputs, _ticket_for(self._first.program)] if self._gives_ticket else outputs
+        return outputs
 
     def _run_into(self, tensors: Tensors) -> list[torch.Tensor]:
         if (

@@ -117,9 +117,12 @@ def test_with_a_move(cuda):
     np.testing.assert_array_equal(back, np.arange(4, dtype=np.int16), strict=True)
 
 
-@pytest.mark.parametrize("dtype", [("float32", "int32"), {("float64", "int64"): "float16"}])
-def test_a_tuple_is_no_dtype(dtype):
-    with pytest.raises(TypeError, match=r"not a numeric dtype|neither a dtype"):
+@pytest.mark.parametrize(
+    ("dtype", "message"),
+    [(("float32", "int32"), "not a numeric dtype"), ({("float64", "int64"): "float16"}, "neither a dtype")],
+)
+def test_a_tuple_is_no_dtype(dtype, message):
+    with pytest.raises(TypeError, match=message):
         db.to_torch(np.ones(3), dtype=dtype, copy=None)
 
 
